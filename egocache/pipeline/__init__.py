@@ -1,0 +1,1 @@
+"""From datasets to cache entries: sources, decoding, stages, planning and execution."""

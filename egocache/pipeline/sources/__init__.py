@@ -1,0 +1,1 @@
+"""Readers of dataset layouts, one module each, with `recognises(path)` and `read(path)`."""

@@ -1,0 +1,38 @@
+"""What every source hands to `ingest`."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from egocache.cache_schema.annotations import Boxes, Utterance
+
+
+@dataclass(frozen=True)
+class MediaRef:
+    """Where a clip's sound and picture are. The file need not exist."""
+
+    path: Path
+    offset_s: float = 0.0  # where the clip starts in the file
+    duration_s: float | None = None  # None: to the end of the file
+    from_first_frame: bool = False  # time zero is the first picture, not the start of the file
+    box_frame_width: int | None = None  # width of the picture that boxes refer to, if not the file's
+
+
+@dataclass(frozen=True)
+class SourceClip:
+    id: str
+    split: str
+    group: str  # clips that share people; the clip's own id if it shares none
+    wearer: str  # the wearer's speaker id, or ""
+    media: MediaRef | None
+    utterances: list[Utterance]  # no span twice, each with 0 <= start < end; the wearer's have no label
+    faces: Boxes = field(default_factory=Boxes.of)
+    bodies: Boxes = field(default_factory=Boxes.of)
+
+
+@dataclass(frozen=True)
+class Reading:
+    root: Path  # identifies the dataset, so that ingesting it again replaces its clips
+    clips: list[SourceClip]
+    dropped: Counter[str]  # reason in words -> count
+    partial_download: bool = False  # a clip whose media file is absent is left out, and is no fault
