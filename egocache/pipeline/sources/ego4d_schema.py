@@ -1,0 +1,112 @@
+"""The fields of Ego4D's JSON files that egocache reads.
+
+Other fields are skipped while parsing and never become objects, which is what keeps the five million
+boxes of av_train.json cheap.
+"""
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from egocache.support.errors import InputError
+
+File = TypeVar("File", bound=Struct)
+
+
+class Box(Struct, gc=False):  # holds only numbers, so the garbage collector need not visit it
+    frame: int  # from 0 at the clip's start
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class Track(Struct):
+    track_id: str
+    track: list[Box]
+
+
+class Person(Struct):
+    person_id: str
+    camera_wearer: bool
+    tracking_paths: list[Track] = []
+
+
+class TalkingSegment(Struct):
+    start_time: float
+    end_time: float
+    person: str | None
+    target: str | int | None  # no default: a file without the field must not read as all negative
+
+
+class Transcription(Struct):
+    start_time_sec: float
+    end_time_sec: float
+    person_id: str | None
+    transcription: str | None
+
+
+class Clip(Struct):
+    clip_uid: str
+    video_start_frame: int
+    clip_start_frame: int
+    clip_end_frame: int  # excluded
+    persons: list[Person]
+    social_segments_talking: list[TalkingSegment] | None
+    camera_wearer: Person | None = None
+    transcriptions: list[Transcription] | None = None
+
+    @property
+    def frame_count(self) -> int:
+        return self.clip_end_frame - self.clip_start_frame
+
+
+class Video(Struct):
+    video_uid: str
+    clips: list[Clip]
+
+
+class Annotations(Struct):
+    """av_train.json or av_val.json."""
+
+    videos: list[Video]
+
+
+class UnannotatedVideo(Struct):
+    clips: list[msgspec.Raw]
+
+
+class Unannotated(Struct):
+    """av_test_unannotated.json, whose clips are only counted."""
+
+    videos: list[UnannotatedVideo]
+
+
+class Resolution(Struct):
+    display_resolution_width: int | None = None
+    display_resolution_height: int | None = None
+
+
+class VideoRecord(Struct):
+    video_uid: str
+    video_metadata: Resolution | None = None
+
+
+class Metadata(Struct):
+    """ego4d.json."""
+
+    videos: list[VideoRecord]
+
+
+def load(path: Path, layout: type[File]) -> File:
+    mend = "Download it again with the `ego4d` command."
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=layout)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} does not follow Ego4D's schema: {error}. {mend}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is cut short or is not UTF-8 JSON: {error}. {mend}") from error
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
