@@ -1,0 +1,199 @@
+"""A CSV file as spreadsheets save it.
+
+Every such form gives the same rows as the clean file, or an `InputError` that names the row. Rows are
+numbered as a spreadsheet shows them: from 1, blank rows included, whatever line breaks their cells hold.
+"""
+
+import csv
+import difflib
+import re
+import sys
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from egocache.pipeline.sources.spreadsheet_numbers import NumberReader
+from egocache.support.errors import InputError
+
+DELIMITERS = ",;\t|"
+HEADER_SEARCH_LINES = 50
+MOST_CELLS_IN_A_TITLE = 2
+
+
+class Columns(NamedTuple):
+    required: tuple[str, ...]
+    optional: Mapping[str, str]  # name -> what every row holds if the file lacks the column
+    numeric: tuple[str, ...] = ()  # those of the required ones that are not text
+
+    @property
+    def known(self) -> tuple[str, ...]:
+        return (*self.required, *self.optional)
+
+
+@dataclass
+class Sheet:
+    path: Path
+    rows: pd.DataFrame  # indexed by row number
+
+    def reject(self, is_bad: "pd.Series[bool]", problem: Callable[["pd.Series[Any]"], str]) -> None:
+        """Raise for the first bad row, if there is one, with `problem(row)` as the cause and mend."""
+        if count := int(is_bad.sum()):
+            first = self.rows[is_bad].iloc[0]
+            others = f" {count} rows have this fault." if count > 1 else ""
+            raise _row_error(self.path, first.name, problem(first) + others)
+
+    def merge_repeats(self, key: list[str], thing: str) -> int:
+        """Keep one of each set of equal rows, and count the rest. Rows that share only `key` are an error."""
+        sharing = self.rows[self.rows.duplicated(key, keep=False)]
+        is_repeat = sharing.duplicated()
+        distinct = sharing[~is_repeat]
+        if len(conflicts := distinct[distinct.duplicated(key)]):
+            second = conflicts.iloc[0]
+            first = distinct[(distinct[key] == second[key]).all(axis="columns")].iloc[0]
+            column = str((first != second).idxmax())
+            raise InputError(
+                f"{self.path}, rows {first.name} and {second.name}: the same {thing} has {column} "
+                f"'{first[column]}' and '{second[column]}'. Correct or remove one of the rows."
+            )
+        if repeats := int(is_repeat.sum()):
+            self.rows = self.rows.drop(sharing.index[is_repeat])
+        return repeats
+
+
+def read_sheet(path: Path, columns: Columns, dropped: Counter[str]) -> Sheet:
+    """Read the known columns, row by row, so that the file's text is never in memory whole."""
+    delimiter, header_row, header = _find_header(path, columns)
+    positions = _positions(path, header_row, header, columns)
+    texts: dict[str, list[str]] = {name: [] for name in positions if name not in columns.numeric}
+    numbers = {name: array("d") for name in columns.numeric}
+    row_numbers = array("q")
+    number_reader = NumberReader()
+
+    for row, cells in _filled_rows(path, delimiter):
+        if row < header_row and sum(bool(cell.strip()) for cell in cells) > MOST_CELLS_IN_A_TITLE:
+            raise _row_error(path, row, f"data lies above the header. Move row {header_row} to the top.")
+        if row <= header_row or cells == header:
+            dropped[f"titles and repeated headers in {path.name}"] += row != header_row
+            continue
+        if len(cells) > len(header) and _is_filled(cells[len(header) :]):
+            problem = f"there are {len(cells)} cells, but the header has {len(header)}."
+            raise _row_error(path, row, f"{problem} Put double quotes around a cell that has {delimiter!r}.")
+        cells += [""] * (len(header) - len(cells))  # some programs leave off empty cells at the end
+        for name, column in texts.items():
+            column.append(sys.intern(cells[positions[name]].strip()))  # ids repeat millions of times
+        for name, values in numbers.items():
+            cell = cells[positions[name]].strip()
+            try:
+                values.append(number_reader.read(cell, row))
+            except ValueError:
+                problem = f"{name} is {repr(cell) if cell else 'empty'}. Write a plain number, such as 12.5."
+                raise _row_error(path, row, problem) from None
+        row_numbers.append(row)
+
+    if doubt := number_reader.doubt(delimiter):
+        row, cell = doubt
+        problem = f"{cell!r} is ambiguous: its mark may be decimal or may group thousands."
+        mend = f"Write {cell}0 or {re.sub('[.,]', '', cell)}, and use one decimal mark throughout."
+        raise _row_error(path, row, f"{problem} {mend}")
+    index = pd.Index(np.asarray(row_numbers))
+    data: dict[str, Any] = dict(columns.optional)
+    data |= {name: pd.Series(column, index, dtype=str) for name, column in texts.items()}
+    data |= {name: np.asarray(values) for name, values in numbers.items()}
+    return Sheet(path, pd.DataFrame(data, index, copy=False))
+
+
+def _row_error(path: Path, row: object, problem: str) -> InputError:
+    return InputError(f"{path}, row {row}: {problem}")
+
+
+def _lines(path: Path) -> Iterator[str]:
+    count = 0
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for count, line in enumerate(file, 1):
+                if count > 1 or not re.match('"?sep=', line):  # Excel's hint, which it shows as no row
+                    yield line
+    except UnicodeDecodeError as error:
+        line_number = count + 1 + error.object.count(b"\n", 0, error.start)  # decoding runs ahead
+        raise InputError(
+            f"{path}, line {line_number}: the file is not UTF-8 text. Save it as CSV UTF-8."
+        ) from error
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def _filled_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    # Strict, or one unclosed quote would swallow the rest of the file.
+    reader = csv.reader(_lines(path), delimiter=delimiter, skipinitialspace=True, strict=True)
+    row = 0
+    try:
+        for row, cells in enumerate(reader, 1):
+            if _is_filled(cells):
+                yield row, cells
+    except csv.Error as error:
+        problem = f"a cell that opens with a double quote does not end with one ({error})."
+        raise _row_error(
+            path, row + 1, f'{problem} Quote the whole cell, and write " in it as "".'
+        ) from error
+
+
+def _is_filled(cells: list[str]) -> bool:
+    return bool("".join(cells).strip())
+
+
+def _column_name(cell: str) -> str:
+    return cell.strip().lower()
+
+
+def _find_header(path: Path, columns: Columns) -> tuple[str, int, list[str]]:
+    """The delimiter, row number and cells of the reading that names the most columns."""
+    top = list(islice(_lines(path), HEADER_SEARCH_LINES))
+    readings: list[tuple[str, int, list[str]]] = []
+    for delimiter in DELIMITERS:
+        # A wrong delimiter makes sound quotes look broken. The real reading reports those that are.
+        with suppress(csv.Error):
+            for row, cells in enumerate(csv.reader(top, delimiter=delimiter, skipinitialspace=True), 1):
+                if _is_filled(cells):
+                    readings.append((delimiter, row, cells))
+    if not readings:
+        raise InputError(
+            f"{path} has no header. Its first row must name the columns {_listed(columns.required)}."
+        )
+    return max(readings, key=lambda reading: len({*map(_column_name, reading[2])} & {*columns.known}))
+
+
+def _positions(path: Path, row: int, header: list[str], columns: Columns) -> dict[str, int]:
+    names = [_column_name(cell) for cell in header]
+    unknown = [name for name in names if name not in columns.known]
+    for name in columns.known:
+        if names.count(name) > 1:
+            raise _row_error(path, row, f"two columns are named {name!r}. Remove or rename one.")
+        if name in names:
+            continue
+        if near_miss := _near_miss(name, unknown):
+            otherwise = f", or add an empty column {name!r} if it is unrelated" * (name in columns.optional)
+            problem = f"there is a column {near_miss!r} but no {name!r}. Rename it{otherwise}."
+            raise _row_error(path, row, problem)
+        if name in columns.required:
+            problem = f"there is no column {name!r} among {_listed(names)}."
+            raise _row_error(path, row, f"{problem} The header must name {_listed(columns.required)}.")
+    return {name: names.index(name) for name in columns.known if name in names}
+
+
+def _near_miss(name: str, others: Sequence[str]) -> str | None:
+    """A name that is probably `name` mistyped ("lable") or embellished ("media_path")."""
+    mistyped = difflib.get_close_matches(name, others, cutoff=0.75)
+    embellished = [other for other in others if name in re.split(r"[\W_]+", other)]
+    return next(iter(mistyped + embellished), None)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in islice(names, 12))
