@@ -1,0 +1,118 @@
+"""The catalog: clips, utterances and boxes. Each change is a new immutable snapshot."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from egocache.cache_schema.annotations import Boxes, Span, Utterance
+from egocache.cache_schema.clip import Clip
+from egocache.cache_schema.sealed import TEXT, SealedGroup, SealedWriter
+from egocache.cache_schema.store import Store
+from egocache.support.digests import digest_json
+from egocache.support.errors import DamagedError
+
+_NO_LABEL = -1
+_COLUMNS = {
+    "clip": "int32",
+    "speaker": TEXT,
+    "start_ms": "int64",
+    "end_ms": "int64",
+    "text": TEXT,
+    "label": "int8",
+}
+
+
+@dataclass
+class Catalog:
+    clips: dict[str, Clip] = field(default_factory=dict)
+    utterances: dict[str, list[Utterance]] = field(default_factory=dict)  # by clip, in order of time
+
+    @classmethod
+    def read(cls, store: Store, key: str | None) -> Self:
+        if key is None:
+            return cls()
+        with _mended_by_ingest():
+            group = SealedGroup(store.catalogs / key)
+            group.check()
+        clips = msgspec.convert(group.attributes["clips"], list[Clip])
+        by_clip: list[list[Utterance]] = [[] for _ in clips]
+        columns = (group.read(name).tolist() for name in _COLUMNS)
+        for clip, speaker, start_ms, end_ms, text, label in zip(*columns, strict=True):
+            span = Span(speaker, start_ms, end_ms)
+            by_clip[clip].append(Utterance(span, text, None if label == _NO_LABEL else label))
+        ids = [clip.id for clip in clips]
+        return cls(dict(zip(ids, clips, strict=True)), dict(zip(ids, by_clip, strict=True)))
+
+    def put(self, clip: Clip, utterances: list[Utterance]) -> None:
+        self.clips[clip.id] = clip
+        self.utterances[clip.id] = sorted(utterances, key=lambda u: (u.span.start_ms, u.span))
+
+    def remove(self, clip_id: str) -> None:
+        del self.clips[clip_id], self.utterances[clip_id]
+
+    def write(self, store: Store, workspace: Path) -> str:
+        """Store this snapshot, and return its key."""
+        ids = sorted(self.clips)
+        clips = msgspec.to_builtins([self.clips[clip] for clip in ids])
+        rows = [
+            (index, *span, text, _NO_LABEL if label is None else label)
+            for index, clip in enumerate(ids)
+            for span, text, label in self.utterances[clip]
+        ]
+        key = digest_json([clips, rows])
+        if not _is_intact(store.catalogs / key):
+            writer = SealedWriter(workspace / key)
+            for position, (name, dtype) in enumerate(_COLUMNS.items()):
+                writer.add(name, dtype, ["utterance"], [row[position] for row in rows])
+            writer.seal({"clips": clips})
+            store.commit(writer.path, store.catalogs / key, replace=True)
+        return key
+
+
+def record_media(store: Store, workspace: Path, refreshed: Mapping[str, Clip]) -> None:
+    """Keep newly taken media digests, so that those files need not be read again."""
+    with store.changing_state() as state:
+        catalog = Catalog.read(store, state.catalog)
+        for clip_id in refreshed.keys() & catalog.clips.keys():
+            catalog.clips[clip_id] = catalog.clips[clip_id].refreshed()
+        state.catalog = catalog.write(store, workspace)
+
+
+def write_boxes(store: Store, workspace: Path, digest: str, boxes: Boxes) -> None:
+    if len(boxes) and not _is_intact(store.boxes / digest):
+        writer = SealedWriter(workspace / digest)
+        writer.add("people", TEXT, ["people"], boxes.people)
+        writer.add("person", "int32", ["box"], boxes.person)
+        writer.add("time_ms", "int64", ["box"], boxes.time_ms)
+        writer.add("xywh", "float32", ["box", "coordinate"], boxes.xywh)
+        writer.seal({})
+        store.commit(writer.path, store.boxes / digest, replace=True)
+
+
+def read_boxes(store: Store, digest: str) -> Boxes:
+    if not digest:
+        return Boxes.of()
+    with _mended_by_ingest():
+        group = SealedGroup(store.boxes / digest)
+        group.check()
+    return Boxes(tuple(group.read("people")), group.read("person"), group.read("time_ms"), group.read("xywh"))
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        SealedGroup(path).check()
+    except DamagedError:
+        return False
+    return True
+
+
+@contextmanager
+def _mended_by_ingest() -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        raise DamagedError(f"{error}. Run `egocache ingest` on your data again; features are kept.") from None

@@ -1,0 +1,82 @@
+"""The catalog's record of one clip, and the identity of its media."""
+
+import functools
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from egocache.cache_schema.annotations import Boxes, Utterance
+from egocache.cache_schema.recipe import Facet
+from egocache.support.digests import digest_file, digest_json
+
+
+class Media(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a clip's sound and picture are. The file need not exist."""
+
+    path: str
+    offset_s: float = 0.0  # where the clip starts in the file
+    duration_s: float | None = None  # None: to the end of the file
+    from_first_frame: bool = False  # time zero is the first picture, not the start of the file
+    box_frame_width: int | None = None  # width of the picture that boxes refer to, if not the file's
+    digest: str = ""  # of the file's bytes; empty if it was never seen
+    stamp: tuple[int, ...] = ()  # size and change times when the digest was taken
+
+    def refreshed(self) -> "Media":
+        """With the digest of the file as it is now. If the file is out of reach, the last one stands."""
+        try:
+            status = Path(self.path).stat()
+            stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            if stamp == self.stamp:
+                return self
+            return msgspec.structs.replace(self, digest=_digest_once(self.path, stamp), stamp=stamp)
+        except OSError:
+            return self
+
+    @property
+    def identity(self) -> str:
+        return digest_json(
+            [self.digest, self.offset_s, self.duration_s, self.from_first_frame, self.box_frame_width]
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _digest_once(path: str, stamp: tuple[int, ...]) -> str:
+    """Clips often share a file."""
+    return digest_file(Path(path))
+
+
+class Clip(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    source: str  # the dataset that it was ingested from
+    split: str
+    group: str
+    wearer: str
+    media: Media | None
+    annotations: dict[Facet, str]  # digests of spans, text, faces and bodies
+    detected: dict[Facet, str] = {}  # annotations that a stage found, and the key of its entry
+
+    @property
+    def facets(self) -> dict[Facet, str]:
+        return {**self.annotations, "media": self.media.identity if self.media else "", "wearer": self.wearer}
+
+    def refreshed(self) -> "Clip":
+        return msgspec.structs.replace(self, media=self.media and self.media.refreshed())
+
+
+def digest_annotations(utterances: list[Utterance], faces: Boxes, bodies: Boxes) -> dict[Facet, str]:
+    """By value, so it does not matter where they came from or in which order."""
+    ordered = sorted(utterances, key=lambda utterance: utterance.span)
+    return {
+        "spans": digest_json([utterance.span for utterance in ordered]),
+        "text": digest_json([(utterance.span, utterance.text) for utterance in ordered]),
+        "faces": _digest_boxes(faces),
+        "bodies": _digest_boxes(bodies),
+    }
+
+
+def _digest_boxes(boxes: Boxes) -> str:
+    if not len(boxes):
+        return ""
+    columns = boxes.person.astype("<i4"), boxes.time_ms.astype("<i8"), boxes.xywh.astype("<f4")
+    return digest_json([boxes.people, *(xxhash.xxh3_128_hexdigest(column.tobytes()) for column in columns)])

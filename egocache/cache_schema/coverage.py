@@ -1,0 +1,91 @@
+"""Whether a clip's entry can be read and, if not, why."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from egocache.cache_schema.clip import Clip
+from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.sealed import SealedGroup
+from egocache.cache_schema.store import Store, subgroups
+from egocache.support.errors import DamagedError
+
+Condition = Literal["ready", "absent", "stale", "failed", "damaged"]
+
+_FACET_WORDS = {
+    "media": "video",
+    "spans": "utterances",
+    "faces": "face boxes",
+    "bodies": "body boxes",
+}
+
+
+@dataclass(frozen=True)
+class Standing:
+    condition: Condition
+    reason: str = ""
+    group: SealedGroup | None = None  # when ready
+
+
+def entry_path(store: Store, recipe: Recipe, clip: Clip) -> Path:
+    return store.recipe_path(recipe) / recipe.entry_key(clip.facets)
+
+
+def standing(store: Store, recipe: Recipe, clip: Clip) -> Standing:
+    """Quick: it compares file sizes, not checksums, and does not tell stale from absent."""
+    path = entry_path(store, recipe, clip)
+    failure = store.failure(path.name)
+    if not path.exists():
+        return Standing("failed", failure.cause) if failure else Standing("absent", "not extracted")
+    if failure and failure.damaged:
+        return Standing("damaged", failure.cause)
+    try:
+        group = SealedGroup(path)
+        group.check_sizes()
+    except DamagedError as error:
+        return Standing("damaged", str(error))
+    return Standing("ready", group=group)
+
+
+def coverage(store: Store, recipe: Recipe, clips: Iterable[Clip]) -> dict[str, Standing]:
+    """Each clip's standing. One that has an entry for earlier inputs or another recipe is stale."""
+    by_id = {clip.id: clip for clip in clips}
+    standings = {clip.id: standing(store, recipe, clip) for clip in by_id.values()}
+    absent = {clip: by_id[clip] for clip, found in standings.items() if found.condition == "absent"}
+    if absent:
+        in_use = {found.group.path for found in standings.values() if found.group}
+        reasons = _other_recipes(store, recipe, absent) | _earlier_inputs(store, recipe, absent, in_use)
+        standings |= {clip: Standing("stale", reason) for clip, reason in reasons.items()}
+    return standings
+
+
+def _earlier_inputs(store: Store, recipe: Recipe, clips: dict[str, Clip], skip: set[Path]) -> dict[str, str]:
+    earlier = []
+    for path in subgroups(store.recipe_path(recipe)):
+        try:
+            if path not in skip:
+                earlier.append(SealedGroup(path).attributes)
+        except DamagedError:
+            continue
+    reasons = {}
+    for entry in sorted(
+        earlier, key=lambda attributes: attributes["created"]
+    ):  # the latest has the last word
+        if clip := clips.get(entry["clip"]):
+            changed = [facet for facet, digest in entry["inputs"].items() if clip.facets[facet] != digest]
+            reasons[clip.id] = " and ".join(_FACET_WORDS.get(facet, facet) for facet in changed) + " changed"
+    return reasons
+
+
+def _other_recipes(store: Store, recipe: Recipe, clips: dict[str, Clip]) -> dict[str, str]:
+    reasons = {}
+    for path in store.recipe_paths(recipe.stage):
+        try:
+            other = store.read_recipe(path)
+        except DamagedError:
+            continue
+        for clip in clips.values():
+            if entry_path(store, other, clip).exists():
+                reasons[clip.id] = "; ".join(recipe.changes_from(other))
+    return reasons

@@ -1,0 +1,130 @@
+"""Entries: the output of one recipe for one clip, as a table of steps."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+
+from egocache.cache_schema.annotations import Span
+from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.sealed import TEXT, Array, SealedGroup, SealedWriter
+from egocache.cache_schema.timing import frame_at, frames_of
+
+Rows = npt.NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Some rows of an entry. Where `present` is false, the columns hold zeros that mean nothing."""
+
+    track: npt.NDArray[np.integer]  # [step], index into the entry's utterances or people
+    time_s: npt.NDArray[np.float64]  # [step], clip seconds at which each step begins
+    present: npt.NDArray[np.bool_]  # [step]
+    columns: Mapping[str, Array]  # name -> [step, ...]
+
+    def __getitem__(self, rows: Rows | slice | npt.NDArray[np.bool_]) -> "Steps":
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return Steps(self.track[rows], self.time_s[rows], self.present[rows], columns)
+
+
+def tracks_of(recipe: Recipe, spans: Sequence[Span], people: Sequence[str] = ()) -> list[Span] | list[str]:
+    """What `Steps.track` counts: the sorted utterances, or the sorted speakers and other people."""
+    if recipe.tracks == "utterance":
+        return sorted(spans)
+    return sorted({span.speaker for span in spans}.union(people))
+
+
+class EntryWriter:
+    """Streams steps to disk, so memory does not grow with the clip's length."""
+
+    def __init__(self, path: Path, recipe: Recipe, tracks: list[Span] | list[str]) -> None:
+        self.path = path
+        self._recipe = recipe
+        self._step_count = self._present_count = 0
+        self._writer = SealedWriter(path)
+        for name, dtype in ("track", "int32"), ("time", "float64"), ("present", "bool"):
+            self._writer.declare(name, dtype, ["step"])
+        for name, column in recipe.columns.items():
+            self._writer.declare(name, column.dtype, ["step", *dict(column.axes)], column.shape)
+        if recipe.tracks == "person":
+            self._writer.add("track_speaker", TEXT, ["tracks"], tracks)
+        else:
+            for position, (name, dtype) in enumerate(
+                zip(Span._fields, (TEXT, "int64", "int64"), strict=True)
+            ):
+                self._writer.add(f"track_{name}", dtype, ["tracks"], [span[position] for span in tracks])
+
+    def append(self, steps: Steps) -> Steps:
+        """Store steps. Returns them as a reader will get them, which is what downstream stages must see."""
+        columns = {name: self._as_stored(name, steps) for name in self._recipe.columns}
+        for name, rows in {
+            "track": steps.track,
+            "time": steps.time_s,
+            "present": steps.present,
+            **columns,
+        }.items():
+            if len(rows) != len(steps.track):
+                raise ValueError(f"'{name}' has {len(rows)} rows for {len(steps.track)} steps")
+            self._writer.append(name, rows)
+        self._step_count += len(steps.track)
+        self._present_count += int(steps.present.sum())
+        return Steps(steps.track, steps.time_s, steps.present, columns)
+
+    def _as_stored(self, name: str, steps: Steps) -> Array:
+        dtype = self._recipe.columns[name].dtype
+        with np.errstate(over="ignore"):
+            rows = np.array(steps.columns[name], dtype=object if dtype == TEXT else dtype)
+        rows[~steps.present] = "" if dtype == TEXT else 0
+        if rows.dtype.kind == "f" and not np.isfinite(rows).all():
+            raise ValueError(f"'{name}' is not finite in {dtype}; if precision is the cause, try --float32")
+        return rows
+
+    def seal(self, provenance: Mapping[str, object]) -> None:
+        self._writer.seal({**provenance, "steps": self._step_count, "present_steps": self._present_count})
+
+
+class Entry:
+    """A committed entry. Opening it checks every byte once; after that, reading is plain slicing."""
+
+    def __init__(self, path: Path, recipe: Recipe) -> None:
+        self._group = SealedGroup(path)
+        self._group.check()
+        self.recipe = recipe
+        self._track, self._time_s, self._present = map(self._group.read, ("track", "time", "present"))
+        speakers = self._group.read("track_speaker").tolist()
+        if recipe.tracks == "utterance":
+            times_ms = (self._group.read(f"track_{name}").tolist() for name in ("start_ms", "end_ms"))
+            speakers = list(zip(speakers, *times_ms, strict=True))
+        self._track_index = {track: index for index, track in enumerate(speakers)}
+        self._order = np.lexsort((self._time_s, self._track))
+        self._track_starts = np.searchsorted(self._track[self._order], np.arange(len(speakers) + 1))
+        self._sorted_frames = frame_at(self._time_s[self._order])
+
+    def __len__(self) -> int:
+        return len(self._track)
+
+    def rows_of(self, span: Span) -> Rows:
+        """An utterance's rows, in order of time: its own track, or its speaker's while it lasts."""
+        track = self._track_index[span if self.recipe.tracks == "utterance" else span.speaker]
+        start, stop = self._track_starts[track : track + 2]
+        if self.recipe.tracks == "person":
+            frames = frames_of(span.start_ms, span.end_ms)
+            start, stop = start + self._sorted_frames[start:stop].searchsorted((frames.start, frames.stop))
+        return self._order[start:stop]
+
+    def rows_between(self, first_s: float, last_s: float) -> Rows:
+        """Every track's rows in a closed interval of time."""
+        return np.flatnonzero((self._time_s >= first_s) & (self._time_s <= last_s))
+
+    def present_count(self, rows: Rows) -> int:
+        return int(self._present[rows].sum())
+
+    def read(self, rows: Rows, columns: Sequence[str] | None = None) -> Steps:
+        start, stop = (int(rows.min()), int(rows.max()) + 1) if len(rows) else (0, 0)
+        is_one_run = stop - start == len(rows) and bool((rows[1:] > rows[:-1]).all())
+        picked = slice(None) if is_one_run else rows - start
+        names = self.recipe.columns if columns is None else columns
+        arrays = {name: self._group.read(name, start, stop)[picked] for name in names}
+        return Steps(self._track[rows], self._time_s[rows], self._present[rows], arrays)

@@ -1,0 +1,101 @@
+"""Recipes: everything but the clip that decides a stage's output. The key is the content."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+import msgspec
+
+from egocache.support.digests import digest_json
+
+# The parts of a clip that a stage can read. Labels and splits are not among them.
+Facet = Literal["media", "spans", "wearer", "text", "faces", "bodies"]
+
+# A track is one utterance, or one person over the whole clip. Every step belongs to a track.
+Tracks = Literal["utterance", "person"]
+
+
+class Column(msgspec.Struct, frozen=True):
+    """One array of an entry: a row of this type and shape for every step."""
+
+    dtype: str = "float16"
+    axes: tuple[tuple[str, int], ...] = ()  # (name, size) of each axis after `step`
+
+    @classmethod
+    def of(cls, dtype: str, **axes: int) -> "Column":
+        """For example `Column.of("float16", variant=4, feature=768)`."""
+        return cls(dtype, tuple(axes.items()))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size for _, size in self.axes)
+
+
+class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+    stage: str
+    version: int
+    settings: dict[str, Any]  # resolved, without those that name files
+    files: dict[str, str]  # setting -> digest of the weights or side files that it names
+    upstream: dict[str, "Recipe"]
+    reads: tuple[Facet, ...]
+    tracks: Tracks
+    rate_hz: float | None  # None: one step per track
+    columns: dict[str, Column]
+    locations: dict[str, Any] = {}  # where `files` were found. Not part of the key.
+
+    @cached_property
+    def key(self) -> str:
+        # Spelled out, so that adding a field to this class cannot change a stored key.
+        return digest_json(
+            {
+                "stage": self.stage,
+                "version": self.version,
+                "settings": self.settings,
+                "files": self.files,
+                "upstream": {name: recipe.key for name, recipe in self.upstream.items()},
+                "reads": sorted(self.reads),
+                "tracks": self.tracks,
+                "rate_hz": self.rate_hz and float(self.rate_hz),
+                "columns": {name: [column.dtype, column.axes] for name, column in self.columns.items()},
+            }
+        )
+
+    @property
+    def name(self) -> str:
+        """How users pick this recipe among its stage's."""
+        return f"{self.stage}@{self.key[:8]}"
+
+    @property
+    def lineage(self) -> list["Recipe"]:
+        """This recipe and all that it builds on, upstream first."""
+        recipes = [ancestor for parent in self.upstream.values() for ancestor in parent.lineage]
+        return list({recipe.key: recipe for recipe in [*recipes, self]}.values())
+
+    @cached_property
+    def _all_reads(self) -> set[Facet]:
+        return {facet for recipe in self.lineage for facet in recipe.reads}
+
+    def inputs(self, facets: Mapping[Facet, str]) -> dict[Facet, str]:
+        """Of a clip's digests, those that this recipe depends on, directly or through its upstream."""
+        return {facet: digest for facet, digest in facets.items() if facet in self._all_reads}
+
+    def entry_key(self, facets: Mapping[Facet, str]) -> str:
+        return digest_json({"recipe": self.key, "inputs": self.inputs(facets)})
+
+    def changes_from(self, other: "Recipe") -> list[str]:
+        """How this differs from another recipe of its stage, in words."""
+        changes = [
+            f"{self.stage}: {key} {other.settings.get(key)} -> {self.settings.get(key)}"
+            for key in sorted(self.settings | other.settings)
+            if self.settings.get(key) != other.settings.get(key)
+        ]
+        changes += [
+            f"{self.stage}: {key} changed"
+            for key in sorted(self.files | other.files)
+            if self.files.get(key) != other.files.get(key)
+        ]
+        if self.version != other.version:
+            changes.append(f"{self.stage}: version {other.version} -> {self.version}")
+        for name in sorted(self.upstream.keys() & other.upstream.keys()):
+            changes += self.upstream[name].changes_from(other.upstream[name])
+        return changes

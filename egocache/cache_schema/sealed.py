@@ -1,0 +1,173 @@
+"""Sealed groups: immutable Zarr v3 groups that list the size and checksum of each of their files.
+
+Every array is one uncompressed chunk, which is its raw little-endian bytes. It can thus be written
+as a stream and sliced with one system call, and it is still standard Zarr. Zarr reads a missing
+chunk as zeros; here a missing, short or altered file raises `DamagedError`.
+"""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from numcodecs import VLenUTF8
+
+from egocache.support.digests import digest_file, digest_json
+from egocache.support.errors import DamagedError
+from egocache.support.files import sync, write_json
+
+METADATA = "zarr.json"
+TEXT = "str"
+
+Array = npt.NDArray[Any]
+
+
+def write_group(path: Path, attributes: Mapping[str, object] | None = None) -> None:
+    """Create a plain group, or replace its attributes, atomically."""
+    path.mkdir(exist_ok=True)
+    write_json(path / METADATA, {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}})
+
+
+def read_attributes(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((path / METADATA).read_bytes())["attributes"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise DamagedError(f"{path / METADATA} is missing or is not Zarr metadata") from error
+
+
+def _chunk_of(name: str, dimension_count: int) -> str:
+    return f"{name}/c" + ".0" * dimension_count
+
+
+@dataclass
+class _GrowingArray:
+    dtype: str
+    row_shape: tuple[int, ...]
+    dimensions: tuple[str, ...]
+    length: int = 0
+    texts: list[str] = field(default_factory=list)
+
+
+class SealedWriter:
+    """Builds a group in a new folder. Arrays grow along their first axis until `seal`."""
+
+    def __init__(self, path: Path) -> None:
+        path.mkdir()
+        self.path = path
+        self._arrays: dict[str, _GrowingArray] = {}
+
+    def declare(
+        self, name: str, dtype: str, dimensions: Sequence[str], row_shape: Sequence[int] = ()
+    ) -> None:
+        (self.path / name).mkdir()
+        self._arrays[name] = _GrowingArray(dtype, tuple(row_shape), tuple(dimensions))
+
+    def append(self, name: str, rows: npt.ArrayLike) -> None:
+        array = self._arrays[name]
+        rows = np.asarray(rows, dtype=object if array.dtype == TEXT else _little_endian(array.dtype))
+        if not len(rows):
+            return
+        if rows.shape[1:] != array.row_shape:
+            raise ValueError(
+                f"'{name}' was declared with rows of shape {array.row_shape}, not {rows.shape[1:]}"
+            )
+        array.length += len(rows)
+        if array.dtype == TEXT:
+            array.texts.extend(rows.ravel())
+        else:
+            with (self.path / _chunk_of(name, rows.ndim)).open("ab") as chunk:
+                chunk.write(np.ascontiguousarray(rows).data)
+
+    def add(self, name: str, dtype: str, dimensions: Sequence[str], values: npt.ArrayLike) -> None:
+        """A whole array at once."""
+        self.declare(name, dtype, dimensions, () if dtype == TEXT else np.shape(values)[1:])
+        self.append(name, values)
+
+    def seal(self, attributes: Mapping[str, object]) -> None:
+        import zarr  # slow to import, and readers do without it
+
+        arrays = {}
+        for name, array in self._arrays.items():
+            shape = (array.length, *array.row_shape)
+            zarr.create_array(
+                self.path / name,
+                shape=shape,
+                chunks=tuple(max(size, 1) for size in shape),
+                dtype=str if array.dtype == TEXT else array.dtype,
+                compressors=None,
+                chunk_key_encoding={"name": "default", "separator": "."},
+                dimension_names=array.dimensions,
+                zarr_format=3,
+            )
+            if array.texts:
+                encoded = VLenUTF8().encode(np.array(array.texts, dtype=object))
+                (self.path / _chunk_of(name, len(shape))).write_bytes(encoded)
+            arrays[name] = {"dtype": array.dtype, "shape": shape}
+        files = {
+            file.relative_to(self.path).as_posix(): [file.stat().st_size, digest_file(file)]
+            for file in sorted(self.path.glob("*/*"))
+        }
+        for name in [*files, *arrays]:
+            sync(self.path / name)
+        sealed = {**attributes, "arrays": arrays, "files": files}
+        write_group(self.path, {**sealed, "checksum": digest_json(sealed)})
+        sync(self.path)
+
+
+class SealedGroup:
+    """Reads a sealed group. It holds no open file, so it is safe across forks and cheap to keep."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.attributes = read_attributes(path)
+        if self.attributes.pop("checksum", None) != digest_json(self.attributes):
+            raise DamagedError(f"{path / METADATA} does not match its checksum")
+        self._files: dict[str, list[Any]] = self.attributes.pop("files")
+        self._arrays: dict[str, dict[str, Any]] = self.attributes.pop("arrays")
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(size for size, _ in self._files.values())
+
+    def check_sizes(self) -> None:
+        """Finds deleted and truncated files without reading any."""
+        for name, (size, _) in self._files.items():
+            try:
+                actual = (self.path / name).stat().st_size
+            except FileNotFoundError:
+                raise DamagedError(f"{self.path / name} is missing") from None
+            if actual != size:
+                raise DamagedError(f"{self.path / name} has {actual:,} bytes instead of {size:,}")
+
+    def check(self) -> None:
+        self.check_sizes()
+        for name, (_, checksum) in self._files.items():
+            if digest_file(self.path / name) != checksum:
+                raise DamagedError(f"{self.path / name} does not match its checksum")
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
+        """Rows `start` to `stop` of an array."""
+        dtype, (length, *row_shape) = self._arrays[name]["dtype"], self._arrays[name]["shape"]
+        shape = ((length if stop is None else stop) - start, *row_shape)
+        rows = np.empty(shape, dtype=object if dtype == TEXT else _little_endian(dtype))
+        if not rows.size:
+            return rows
+        chunk = f"{self.path}/{_chunk_of(name, rows.ndim)}"  # pathlib would cost more than the read
+        try:
+            with open(chunk, "rb") as file:  # noqa: PTH123
+                if dtype == TEXT:
+                    return VLenUTF8().decode(file.read()).reshape(length, *row_shape)[start:stop]
+                file.seek(start * rows.itemsize * math.prod(row_shape))
+                if file.readinto(rows.data) != rows.nbytes:
+                    raise DamagedError(f"{chunk} is truncated")
+        except FileNotFoundError:
+            raise DamagedError(f"{chunk} is missing") from None
+        return rows
+
+
+def _little_endian(dtype: str) -> np.dtype[Any]:
+    return np.dtype(dtype).newbyteorder("<")

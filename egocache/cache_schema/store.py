@@ -1,0 +1,170 @@
+"""The cache folder: where things lie, and the only ways in which it changes.
+
+Data is built in a workspace and renamed into place, so readers see it whole or not at all and need
+no lock. The one mutable file is the root's `zarr.json`, which is replaced atomically under a lock.
+"""
+
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from filelock import BaseFileLock, FileLock, Timeout
+
+from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.sealed import METADATA, read_attributes, write_group
+from egocache.support.errors import DamagedError, InputError
+from egocache.support.files import sync
+from egocache.support.settings import command
+
+FORMAT = 1
+_WORK = ".egocache"
+
+
+class State(msgspec.Struct):
+    format: int = FORMAT
+    catalog: str | None = None
+    current: dict[str, str] = {}  # stage -> key of the recipe that readers get
+
+
+class Failure(msgspec.Struct, frozen=True):
+    stage: str
+    clip: str
+    cause: str
+    damaged: bool = False  # the entry exists, and must be replaced
+
+
+class Store:
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = Path(root).expanduser().absolute()
+        self.catalogs = self.root / "catalogs"
+        self.boxes = self.root / "boxes"
+        self.features = self.root / "features"
+        self.failures = self.root / "failures"
+        self.runs = self.root / "runs"
+        self.work = self.root / _WORK
+
+    def create(self) -> None:
+        """Make an empty cache, unless there is one. A folder that holds anything else is refused."""
+        if not self.root.exists() or (self.root.is_dir() and self._is_unused()):
+            self.work.mkdir(parents=True, exist_ok=True)
+            with self.lock():
+                if not (self.root / METADATA).exists():
+                    self._write_state(State())
+        self.state()
+
+    def _is_unused(self) -> bool:
+        return all(path.name == _WORK or path.match(".*.partial") for path in self.root.iterdir())
+
+    def state(self) -> State:
+        if not self.root.exists():
+            mend = command("ingest", "DATA", "--cache", self.root)
+            raise InputError(f"There is no cache at {self.root}. Check --cache, or make one with: {mend}")
+        stored = read_attributes(self.root).get("egocache") if (self.root / METADATA).is_file() else None
+        if stored is None:
+            raise InputError(f"{self.root} is not an egocache cache. Name a cache, or a new or empty folder.")
+        try:
+            if stored["format"] > FORMAT:
+                raise InputError(
+                    f"{self.root} has cache format {stored['format']}, and this egocache reads up to "
+                    f"format {FORMAT}. Upgrade egocache."
+                )
+            return msgspec.convert(stored, State)
+        except (KeyError, TypeError, msgspec.ValidationError) as error:
+            raise DamagedError(
+                f"{self.root / METADATA} is damaged ({error}). Restore it from a copy."
+            ) from None
+
+    @contextmanager
+    def changing_state(self) -> Iterator[State]:
+        with self.lock():
+            state = self.state()
+            yield state
+            self._write_state(state)
+
+    def _write_state(self, state: State) -> None:
+        write_group(self.root, {"egocache": msgspec.to_builtins(state)})
+        sync(self.root)
+
+    def lock(self, name: str = "state") -> BaseFileLock:
+        """A lock between processes and machines, which its holder's death releases."""
+        self.ensure_group(self.work)
+        return FileLock(self.work / f"{name}.lock", is_singleton=True)
+
+    def ensure_group(self, path: Path) -> None:
+        if path != self.root and not (path / METADATA).exists():
+            self.ensure_group(path.parent)
+            write_group(path)
+
+    @contextmanager
+    def workspace(self) -> Iterator[Path]:
+        """A private folder on the cache's file system. While it is open, `gc` knows of a live writer."""
+        name = uuid.uuid4().hex
+        with self.lock(name):
+            try:
+                with self.lock():  # waits for a running `gc`
+                    (self.work / name).mkdir()
+                yield self.work / name
+            finally:
+                shutil.rmtree(self.work / name, ignore_errors=True)
+        (self.work / f"{name}.lock").unlink(missing_ok=True)
+
+    def is_live(self, workspace: Path) -> bool:
+        try:
+            with FileLock(self.work / f"{workspace.name}.lock", blocking=False):
+                return False
+        except Timeout:
+            return True
+
+    def commit(self, built: Path, target: Path, *, replace: bool = False) -> None:
+        """Move a sealed group from its workspace into place. If another writer was first, theirs stays."""
+        self.ensure_group(target.parent)
+        if replace and target.exists():
+            target.rename(built.with_name(uuid.uuid4().hex))
+        try:
+            built.rename(target)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        sync(target.parent)
+
+    def recipe_path(self, recipe: Recipe) -> Path:
+        return self.features / recipe.stage / recipe.key
+
+    def add_recipe(self, recipe: Recipe) -> None:
+        self.ensure_group(self.features / recipe.stage)
+        write_group(self.recipe_path(recipe), {"recipe": msgspec.to_builtins(recipe)})
+
+    def read_recipe(self, path: Path) -> Recipe:
+        try:
+            recipe = msgspec.convert(read_attributes(path).get("recipe"), Recipe)
+        except msgspec.ValidationError as error:
+            raise DamagedError(f"{path / METADATA} holds no recipe ({error})") from None
+        if recipe.key != path.name:
+            raise DamagedError(f"{path / METADATA} does not match its key")
+        return recipe
+
+    def recipe_paths(self, stage: str | None = None) -> list[Path]:
+        stages = [path for path in subgroups(self.features) if stage in (None, path.name)]
+        return [path for folder in stages for path in subgroups(folder) if (path / METADATA).exists()]
+
+    def record_failure(self, entry_key: str, failure: Failure) -> None:
+        self.ensure_group(self.failures)
+        write_group(self.failures / entry_key, msgspec.to_builtins(failure))
+
+    def failure(self, entry_key: str) -> Failure | None:
+        try:
+            return msgspec.convert(read_attributes(self.failures / entry_key), Failure)
+        except (DamagedError, msgspec.ValidationError):
+            return None
+
+    def clear_failure(self, entry_key: str) -> None:
+        shutil.rmtree(self.failures / entry_key, ignore_errors=True)
+
+
+def subgroups(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if path.is_dir())

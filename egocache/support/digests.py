@@ -1,0 +1,37 @@
+"""Content digests: 128-bit XXH3 in hex. Stored keys depend on these, so their results never change."""
+
+import json
+from pathlib import Path
+
+import xxhash
+
+_BLOCK_BYTES = 1 << 20
+
+
+def digest_json(value: object) -> str:
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return xxhash.xxh3_128_hexdigest(text.encode())
+
+
+def digest_file(path: Path) -> str:
+    hasher = xxhash.xxh3_128()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(_BLOCK_BYTES):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Every file below a folder, in a fixed order, without hidden ones such as `.DS_Store`."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+
+
+def digest_path(path: Path) -> str:
+    """A file by its bytes; a folder by the names and bytes of the files in it."""
+    if not path.is_dir():
+        return digest_file(path)
+    return digest_json({file.relative_to(path).as_posix(): digest_file(file) for file in visible_files(path)})
