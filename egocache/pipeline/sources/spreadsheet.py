@@ -8,6 +8,7 @@ import csv
 import difflib
 import re
 import sys
+import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -32,6 +33,7 @@ class Columns(NamedTuple):
     required: tuple[str, ...]
     optional: Mapping[str, str]  # name -> what every row holds if the file lacks the column
     numeric: tuple[str, ...] = ()  # those of the required ones that are not text
+    verbatim: tuple[str, ...] = ()  # file names, whose accents must stay encoded as they are
 
     @property
     def known(self) -> tuple[str, ...]:
@@ -88,7 +90,10 @@ def read_sheet(path: Path, columns: Columns, dropped: Counter[str]) -> Sheet:
             raise _row_error(path, row, f"{problem} Put double quotes around a cell that has {delimiter!r}.")
         cells += [""] * (len(header) - len(cells))  # some programs leave off empty cells at the end
         for name, column in texts.items():
-            column.append(sys.intern(cells[positions[name]].strip()))  # ids repeat millions of times
+            cell = cells[positions[name]].strip()
+            if name not in columns.verbatim:
+                cell = unicodedata.normalize("NFC", cell)  # ids that look equal are equal
+            column.append(sys.intern(cell))  # ids repeat millions of times
         for name, values in numbers.items():
             cell = cells[positions[name]].strip()
             try:

@@ -17,7 +17,9 @@ from egocache.pipeline.sources.spreadsheet import Columns, Sheet, read_sheet
 from egocache.support.errors import InputError
 
 XYWH = ["x", "y", "width", "height"]
-CLIP_COLUMNS = Columns(("clip",), optional={"media": "", "split": "train", "group": "", "wearer": ""})
+CLIP_COLUMNS = Columns(
+    ("clip",), optional={"media": "", "split": "train", "group": "", "wearer": ""}, verbatim=("media",)
+)
 UTTERANCE_COLUMNS = Columns(
     ("clip", "speaker", "start", "end"), optional={"text": "", "label": ""}, numeric=("start", "end")
 )
