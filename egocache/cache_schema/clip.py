@@ -58,7 +58,8 @@ class Clip(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def facets(self) -> dict[Facet, str]:
-        return {**self.annotations, "media": self.media.identity if self.media else "", "wearer": self.wearer}
+        media = self.media.identity if self.media else ""
+        return {**self.annotations, "id": self.id, "media": media, "wearer": self.wearer}
 
     def refreshed(self) -> "Clip":
         return msgspec.structs.replace(self, media=self.media and self.media.refreshed())

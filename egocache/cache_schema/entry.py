@@ -11,6 +11,7 @@ from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.sealed import TEXT, Array, SealedGroup, SealedWriter
 from egocache.cache_schema.timing import frame_at, frames_of
+from egocache.support.errors import NotExtractedError
 
 Rows = npt.NDArray[np.intp]
 
@@ -27,13 +28,6 @@ class Steps:
     def __getitem__(self, rows: Rows | slice | npt.NDArray[np.bool_]) -> "Steps":
         columns = {name: column[rows] for name, column in self.columns.items()}
         return Steps(self.track[rows], self.time_s[rows], self.present[rows], columns)
-
-
-def tracks_of(recipe: Recipe, spans: Sequence[Span], people: Sequence[str] = ()) -> list[Span] | list[str]:
-    """What `Steps.track` counts: the sorted utterances, or the sorted speakers and other people."""
-    if recipe.tracks == "utterance":
-        return sorted(spans)
-    return sorted({span.speaker for span in spans}.union(people))
 
 
 class EntryWriter:
@@ -55,6 +49,13 @@ class EntryWriter:
                 zip(Span._fields, (TEXT, "int64", "int64"), strict=True)
             ):
                 self._writer.add(f"track_{name}", dtype, ["tracks"], [span[position] for span in tracks])
+
+    def blank(self, count: int) -> dict[str, Array]:
+        """Columns for this many steps, to fill in or to leave for masked ones."""
+        return {
+            name: np.zeros((count, *column.shape), object if column.dtype == TEXT else column.dtype)
+            for name, column in self._recipe.columns.items()
+        }
 
     def append(self, steps: Steps) -> Steps:
         """Store steps. Returns them as a reader will get them, which is what downstream stages must see."""
@@ -96,7 +97,8 @@ class Entry:
         speakers = self._group.read("track_speaker").tolist()
         if recipe.tracks == "utterance":
             times_ms = (self._group.read(f"track_{name}").tolist() for name in ("start_ms", "end_ms"))
-            speakers = list(zip(speakers, *times_ms, strict=True))
+            speakers = list(map(Span, speakers, *times_ms))
+        self.tracks: list[Span] | list[str] = speakers
         self._track_index = {track: index for index, track in enumerate(speakers)}
         self._order = np.lexsort((self._time_s, self._track))
         self._track_starts = np.searchsorted(self._track[self._order], np.arange(len(speakers) + 1))
@@ -107,7 +109,11 @@ class Entry:
 
     def rows_of(self, span: Span) -> Rows:
         """An utterance's rows, in order of time: its own track, or its speaker's while it lasts."""
-        track = self._track_index[span if self.recipe.tracks == "utterance" else span.speaker]
+        track = self._track_index.get(span if self.recipe.tracks == "utterance" else span.speaker)
+        if track is None:
+            raise NotExtractedError(
+                f"{self.recipe.name} does not cover speaker {span.speaker}; see its settings."
+            )
         start, stop = self._track_starts[track : track + 2]
         if self.recipe.tracks == "person":
             frames = frames_of(span.start_ms, span.end_ms)

@@ -9,7 +9,7 @@ import msgspec
 from egocache.support.digests import digest_json
 
 # The parts of a clip that a stage can read. Labels and splits are not among them.
-Facet = Literal["media", "spans", "wearer", "text", "faces", "bodies"]
+Facet = Literal["id", "media", "spans", "wearer", "text", "faces", "bodies"]
 
 # A track is one utterance, or one person over the whole clip. Every step belongs to a track.
 Tracks = Literal["utterance", "person"]

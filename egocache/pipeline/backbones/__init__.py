@@ -1,0 +1,1 @@
+"""The frozen networks. They import torch, so stages import them only when there is work to do."""

@@ -1,0 +1,98 @@
+"""6DRepNet (Hempel et al., 2022): RepVGG-B1g2 in its deployed form, and its authors' checkpoints."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from egocache.cache_schema.sealed import Array
+from egocache.pipeline.backbones.runtime import Runtime, to_numpy
+from egocache.support.errors import InputError
+
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
+_BATCH_NORM_EPS = 1e-5
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, groups: int) -> None:
+        super().__init__()
+        self.rbr_reparam = nn.Conv2d(inputs, outputs, 3, stride, padding=1, groups=groups)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.rbr_reparam(features).relu_()
+
+
+def _blocks(inputs: int, outputs: int, count: int) -> nn.Sequential:
+    rest = (_Block(outputs, outputs, stride=1, groups=1 + index % 2) for index in range(1, count))
+    return nn.Sequential(_Block(inputs, outputs, stride=2, groups=1), *rest)
+
+
+class SixDRepNet(nn.Module):
+    """Attribute names follow the checkpoints."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer0 = _Block(3, 64, stride=2, groups=1)
+        self.layer1 = _blocks(64, 128, 4)
+        self.layer2 = _blocks(128, 256, 6)
+        self.layer3 = _blocks(256, 512, 16)
+        self.layer4 = _blocks(512, 2048, 1)
+        self.linear_reg = nn.Linear(2048, 6)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.layer4(self.layer3(self.layer2(self.layer1(self.layer0(images)))))
+        return self.linear_reg(features.mean(dim=(2, 3)))
+
+
+def read_checkpoint(path: Path) -> SixDRepNet:
+    """Takes a released state dict or a training snapshot. Every tensor must fit; no pickled code runs."""
+    with torch.device("meta"):
+        model = SixDRepNet()
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+        tensors = {
+            k.removeprefix("module."): v.float() for k, v in stored.get("model_state_dict", stored).items()
+        }
+        for key in [key for key in tensors if key.endswith(".rbr_dense.conv.weight")]:
+            _fuse(tensors, key.removesuffix(".rbr_dense.conv.weight"))
+        model.load_state_dict(tensors, strict=True, assign=True)
+    except Exception as error:  # the unpickler raises nearly anything on a foreign file
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{path} is not a 6DRepNet checkpoint of plain tensors ({cause}).") from None
+    return model
+
+
+def _fuse(tensors: dict[str, Tensor], block: str) -> None:
+    """Replace a block's 3x3, 1x1 and identity branches by the one convolution that equals their sum."""
+    dense = tensors.pop(f"{block}.rbr_dense.conv.weight")
+    kernels = {
+        "rbr_dense.bn": dense,
+        "rbr_1x1.bn": nn.functional.pad(tensors.pop(f"{block}.rbr_1x1.conv.weight"), (1, 1, 1, 1)),
+    }
+    if f"{block}.rbr_identity.weight" in tensors:
+        groups = dense.shape[0] // dense.shape[1]
+        kernels["rbr_identity"] = nn.init.dirac_(torch.empty_like(dense), groups)
+    weight, bias = torch.zeros_like(dense), torch.zeros(len(dense))
+    for norm, kernel in kernels.items():
+        gain, shift, mean, variance = (
+            tensors.pop(f"{block}.{norm}.{name}")
+            for name in ("weight", "bias", "running_mean", "running_var")
+        )
+        tensors.pop(f"{block}.{norm}.num_batches_tracked", None)
+        scale = gain / (variance + _BATCH_NORM_EPS).sqrt()
+        weight += kernel * scale[:, None, None, None]
+        bias += shift - mean * scale
+    tensors[f"{block}.rbr_reparam.weight"], tensors[f"{block}.rbr_reparam.bias"] = weight, bias
+
+
+class PoseRegressor:
+    def __init__(self, weights: Path, runtime: Runtime) -> None:
+        model = read_checkpoint(weights).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._model = runtime.prepare(model)
+        self._runtime = runtime
+
+    def __call__(self, crops: Array) -> Array:
+        """RGB bytes [n, 224, 224, 3] to the 6D form of a rotation, [n, 6]."""
+        with self._runtime.inference():
+            return to_numpy(self._model(self._runtime.images(crops, _IMAGENET_MEAN, _IMAGENET_STD)))

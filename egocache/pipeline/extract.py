@@ -1,0 +1,127 @@
+"""Computes the entries that a cache lacks, in this process or on a Dask cluster."""
+
+import shutil
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from filelock import Timeout
+from rich.filesize import decimal
+
+from egocache.cache_schema.catalog import Catalog, record_media
+from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.store import Store
+from egocache.pipeline.graph import in_order
+from egocache.pipeline.ingest import refresh
+from egocache.pipeline.plan import Job, Outcome, Plan
+from egocache.support.errors import EgocacheError
+from egocache.support.terminal import log, progress
+
+# Runs a plan's jobs, and yields each with its outcomes. The callback takes a job and a share of it.
+Engine = Callable[[Store, Plan, Callable[[Job, float], None]], Iterator[tuple[Job, list[Outcome]]]]
+
+
+@dataclass(frozen=True)
+class ExtractReport:
+    """Counts are of (stage, clip) entries."""
+
+    computed: int
+    reused: int
+    failed: int
+    failures: list[dict[str, str]]  # stage, clip and cause
+    warnings: list[str]
+    recipes: list[str]
+
+
+def extract(store: Store, recipes: Sequence[Recipe], engine: Engine) -> ExtractReport:
+    """Afterwards these recipes are the ones that readers get. A failed clip does not stop the others."""
+    recipes = in_order(recipes)
+    outcomes: list[Outcome] = []
+    warnings: dict[str, None] = {}
+    try:
+        with store.workspace() as workspace:
+            plan = Plan.make(store, _fresh_catalog(store, workspace), recipes)
+            for recipe in recipes:
+                store.add_recipe(recipe)
+            if plan.size_bytes > (free_bytes := shutil.disk_usage(store.root).free):
+                log.warning(
+                    "This needs about %s, and the disk has %s free.",
+                    decimal(plan.size_bytes),
+                    decimal(free_bytes),
+                )
+            for finished in _execute(store, plan, engine) if plan.jobs else [[]]:
+                if not outcomes:  # not sooner, or weights that fail to load would hide the features in use
+                    choose(store, recipes)
+                outcomes += finished
+                for text in dict.fromkeys(f"Clip {o.clip}: {text}" for o in finished for text in o.warnings):
+                    log.warning("%s", text)
+                    warnings[text] = None
+    except OSError as error:
+        raise EgocacheError(
+            f"Cannot write to {store.root}: {error.strerror or error}. Finished entries are kept. Make room "
+            "(`egocache gc` may help) or mend the permissions, and run the same command again."
+        ) from error
+    counts = Counter(outcome.result for outcome in outcomes)
+    return ExtractReport(
+        computed=counts["computed"],
+        reused=counts["reused"] + plan.reused,
+        failed=counts["failed"],
+        failures=[
+            {"stage": o.stage, "clip": o.clip, "cause": o.cause} for o in outcomes if o.result == "failed"
+        ],
+        warnings=list(warnings),
+        recipes=[recipe.name for recipe in recipes],
+    )
+
+
+def choose(store: Store, recipes: Sequence[Recipe]) -> None:
+    """Make these the recipes that readers get by their stages' names."""
+    with store.changing_state() as state:
+        state.current |= {recipe.stage: recipe.key for recipe in recipes}
+
+
+def in_process(device: str) -> Engine:
+    def engine(
+        store: Store, plan: Plan, advance: Callable[[Job, float], None]
+    ) -> Iterator[tuple[Job, list[Outcome]]]:
+        from egocache.pipeline.job import run_job  # these import torch, which a run with no work does without
+        from egocache.pipeline.worker import Worker
+
+        worker = Worker(device)
+        log.info("Loading %s on %s", ", ".join(recipe.stage for recipe in plan.recipes), worker.device)
+        worker.load(plan.recipes)
+        queue = deque((job, False) for job in plan.jobs)
+        while queue:
+            job, wait = queue.popleft()
+            try:
+                yield job, run_job(store, worker, job, partial(advance, job), wait)
+            except Timeout:  # another extraction has this clip: do the others first
+                queue.append((job, True))
+
+    return engine
+
+
+def _fresh_catalog(store: Store, workspace: Path) -> Catalog:
+    catalog = Catalog.read(store, store.state().catalog)
+    touched = {
+        clip.id: clip for clip in refresh(list(catalog.clips.values())) if clip != catalog.clips[clip.id]
+    }
+    if touched:
+        record_media(store, workspace, touched)
+        catalog.clips |= touched
+    return catalog
+
+
+def _execute(store: Store, plan: Plan, engine: Engine) -> Iterator[list[Outcome]]:
+    shares: dict[str, float] = {}
+    with progress("Extracting", sum(job.speech_s for job in plan.jobs), "s of speech") as advance_s:
+
+        def advance(job: Job, share: float) -> None:
+            shares[job.clip.id] = shares.get(job.clip.id, 0) + share
+            advance_s(share * job.speech_s)
+
+        for job, outcomes in engine(store, plan, advance):
+            advance(job, 1 - shares.get(job.clip.id, 0))
+            yield outcomes

@@ -1,0 +1,166 @@
+"""One pass over a clip's pictures, which feeds all of its face stages.
+
+A thread decodes ahead and keeps only the pixels around faces. The stages then take each chunk of
+frames in turn, upstream first, so `clip` can use the landmarks of the same chunk.
+"""
+
+from collections import Counter
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import numpy.typing as npt
+
+from egocache.cache_schema.clip import Media
+from egocache.cache_schema.entry import Steps
+from egocache.cache_schema.sealed import Array
+from egocache.cache_schema.timing import GRID_HZ, frame_at, frames_of
+from egocache.pipeline.clip_data import ClipData
+from egocache.pipeline.faces import Face, Floats, boxes_at
+from egocache.pipeline.media.video import pictures_at
+from egocache.pipeline.stage import FaceStage
+from egocache.pipeline.task import Task
+from egocache.support.prefetch import prefetched
+
+_CHUNK_FACES = 128
+_CHUNK_FRAMES = 4096  # bounds the masked rows that a chunk holds
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A face stage's rows for a clip, in order of frame and then of speaker."""
+
+    frame: npt.NDArray[np.int64]
+    track: npt.NDArray[np.int64]
+    box: Floats  # [row, 4]; NaN where the face is not in view
+
+    @classmethod
+    def by(cls, stage: FaceStage, clip: ClipData) -> "Wanted":
+        speakers, boxes = clip.speakers, clip.faces
+        rows = {
+            (frame, track)
+            for span in clip.spans
+            for track in [speakers.index(span.speaker)]
+            for frame in frames_of(span.start_ms, span.end_ms)[:: stage.frame_stride]
+        }
+        frame, track = np.array(sorted(rows), dtype=np.int64).reshape(-1, 2).T
+        box = np.empty((len(frame), 4))
+        for index, speaker in enumerate(speakers):
+            box[track == index] = boxes_at(boxes, speaker, frame[track == index], stage.settings.max_gap_s)
+        return cls(frame, track, box)
+
+    @property
+    def has_box(self) -> npt.NDArray[np.bool_]:
+        return ~np.isnan(self.box[:, 0])
+
+    def rows_in(self, start_frame: int, stop_frame: int) -> range:
+        return range(*self.frame.searchsorted((start_frame, stop_frame)))
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    frames: range
+    faces: list[dict[int, Face]]  # for each task, by row
+
+
+def run(tasks: Sequence[Task]) -> None:
+    wanted = [Wanted.by(cast(FaceStage, task.loaded.stage), task.clip) for task in tasks]
+    for task in tasks:
+        task.start(task.clip.speakers)
+    media = tasks[0].clip.media
+    lost: list[Counter[str]] = [Counter() for _ in tasks]
+    chunk_faces = max(_CHUNK_FACES, *(task.loaded.batch_size for task in tasks))
+
+    for chunk in prefetched(_decode(media, wanted, chunk_faces, lost)):
+        fresh: dict[str, Steps] = {}
+        for task, own, faces in zip(tasks, wanted, chunk.faces, strict=True):
+            rows = own.rows_in(chunk.frames.start, chunk.frames.stop)
+            with task.timed():
+                fresh[task.loaded.recipe.stage] = task.writer.append(_encode(task, own, rows, faces, fresh))
+            task.on_progress(len(rows) / len(own.frame))
+
+    for task, counts in zip(tasks, lost, strict=True):
+        task.warnings += [
+            f"{count:,} face boxes {why}; those frames are masked" for why, count in counts.items()
+        ]
+
+
+def _decode(
+    media: Media | None, wanted: list[Wanted], chunk_faces: int, lost: list[Counter[str]]
+) -> Generator[_Chunk, None, None]:
+    """Chunks that together cover every wanted row. `lost` counts the boxes that gave no face."""
+    frames = np.unique(np.concatenate([own.frame[own.has_box] for own in wanted])).tolist()
+    end = max(int(own.frame.max(initial=-1)) for own in wanted) + 1
+    start = 0
+    faces: list[dict[int, Face]] = [{} for _ in wanted]
+
+    def chunks_until(stop: int) -> Generator[_Chunk, None, None]:
+        nonlocal start, faces
+        while start < stop:
+            chunk = _Chunk(range(start, min(start + _CHUNK_FRAMES, stop)), faces)
+            start, faces = chunk.frames.stop, [{} for _ in wanted]
+            yield chunk
+
+    if media:
+        for picture, frame in zip(pictures_at(media, frames), frames, strict=True):
+            if frame >= start + _CHUNK_FRAMES or max(map(len, faces)) >= chunk_faces:
+                yield from chunks_until(frame)
+            taken: dict[bytes, Face | None] = {}  # stages share a face
+            for own, own_faces, own_lost in zip(wanted, faces, lost, strict=True):
+                for row in own.rows_in(frame, frame + 1):
+                    box = own.box[row]
+                    if np.isnan(box[0]):
+                        continue
+                    if picture is None:
+                        own_lost[f"are at times when {media.path} has no picture"] += 1
+                        continue
+                    if box.tobytes() not in taken:
+                        scale = picture.shape[1] / (media.box_frame_width or picture.shape[1])
+                        taken[box.tobytes()] = Face.take(picture, box * scale)
+                    if face := taken[box.tobytes()]:
+                        own_faces[row] = face
+                    else:
+                        own_lost[f"do not fit the picture of {media.path} (boxes must be in pixels)"] += 1
+    yield from chunks_until(end)
+
+
+def _encode(
+    task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, Steps]
+) -> Steps:
+    stage = cast(FaceStage, task.loaded.stage)
+    steps = Steps(
+        track=wanted.track[rows.start : rows.stop],
+        time_s=wanted.frame[rows.start : rows.stop] / GRID_HZ,
+        present=np.zeros(len(rows), dtype=bool),
+        columns=task.writer.blank(len(rows)),
+    )
+    if not faces:
+        return steps
+    seen, seen_faces = np.array(list(faces)) - rows.start, list(faces.values())
+    upstream = {}
+    for name in stage.upstream:
+        entry = task.upstream.get(name)
+        given = fresh[name] if entry is None else entry.read(entry.rows_between(*steps.time_s[[0, -1]]))
+        upstream[name] = _matching(given, steps[seen])
+
+    def encode(batch: slice) -> None:
+        output = stage.encode(seen_faces[batch], {name: rows[batch] for name, rows in upstream.items()})
+        steps.present[seen[batch]] = output.get("present", True)
+        for name, column in steps.columns.items():
+            column[seen[batch]] = output[name]
+
+    task.loaded.in_batches(len(seen), encode)
+    return steps
+
+
+def _matching(given: Steps, wanted: Steps) -> Steps:
+    """The given steps, row for row with the wanted ones; masked where a frame has none."""
+    row_of = {key: row for row, key in enumerate(zip(given.track, frame_at(given.time_s), strict=True))}
+    rows = np.array([row_of.get(key, -1) for key in zip(wanted.track, frame_at(wanted.time_s), strict=True)])
+
+    def take(column: Array) -> Array:
+        return np.concatenate([column, np.zeros((1, *column.shape[1:]), column.dtype)])[rows]
+
+    columns = {name: take(column) for name, column in given.columns.items()}
+    return Steps(wanted.track, wanted.time_s, take(given.present), columns)

@@ -1,0 +1,132 @@
+"""All the work on one clip. It is idempotent, so it can be repeated after a crash or run twice at once."""
+
+import errno
+import time
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import cast
+
+from egocache.cache_schema.coverage import entry_path, standing
+from egocache.cache_schema.entry import Entry
+from egocache.cache_schema.store import Store
+from egocache.pipeline import audio_pass, face_pass
+from egocache.pipeline.clip_data import ClipData
+from egocache.pipeline.plan import Job, Outcome
+from egocache.pipeline.stage import AudioStage, DerivedStage, FaceStage
+from egocache.pipeline.task import Task
+from egocache.pipeline.worker import LoadedStage, Worker
+from egocache.support.digests import digest_json
+from egocache.support.errors import EgocacheError, InputError, MediaError
+from egocache.support.terminal import log
+
+_STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)  # no other clip would fare better
+
+
+def run_job(
+    store: Store, worker: Worker, job: Job, on_progress: Callable[[float], None], wait: bool = True
+) -> list[Outcome]:
+    """Compute and commit what the clip lacks. `on_progress` takes shares of the job.
+
+    Only one process works on a clip at a time; without `wait`, `filelock.Timeout` says that another is.
+    """
+    with store.lock(f"clip-{digest_json(job.clip.id)}").acquire(blocking=wait), worker.busy:
+        missing = [recipe for recipe in job.recipes if not standing(store, recipe, job.clip).group]
+        outcomes = {r.key: Outcome(r.stage, job.clip.id, "reused") for r in job.recipes if r not in missing}
+        pending = worker.load(missing)
+        while pending:
+            failed = {key for key, outcome in outcomes.items() if outcome.result == "failed"}
+            if blockers := [parent.stage for parent in pending[0].recipe.lineage if parent.key in failed]:
+                group, cause = pending[:1], f"its upstream stage '{blockers[0]}' failed"
+                results = _fail(store, job, group, cause)
+            else:
+                group = _next_pass(pending, failed)
+                results = _attempt(store, job, group, lambda share: on_progress(share / len(job.recipes)))
+            outcomes |= {loaded.recipe.key: result for loaded, result in zip(group, results, strict=True)}
+            pending = [loaded for loaded in pending if loaded.recipe.key not in outcomes]
+    return list(outcomes.values())
+
+
+def _next_pass(pending: list[LoadedStage], failed: set[str]) -> list[LoadedStage]:
+    """The first pending stage, with every other that can share its decoding."""
+    kind = next((k for k in (FaceStage, AudioStage) if isinstance(pending[0].stage, k)), None)
+    group, unavailable = pending[:1], failed | {loaded.recipe.key for loaded in pending[1:]}
+    for loaded in pending[1:]:
+        needs = {parent.key for parent in loaded.recipe.upstream.values()}
+        if kind and isinstance(loaded.stage, kind) and not needs & unavailable:
+            group.append(loaded)
+            unavailable.remove(loaded.recipe.key)
+    return group
+
+
+def _attempt(
+    store: Store, job: Job, group: list[LoadedStage], on_progress: Callable[[float], None]
+) -> list[Outcome]:
+    try:
+        with store.workspace() as workspace:
+            return _run_pass(store, workspace, job, group, on_progress)
+    except InputError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _STORAGE_ERRORS:
+            raise
+        log.debug("Clip %s failed", job.clip.id, exc_info=True)
+        cause = str(error) if isinstance(error, EgocacheError) else f"{type(error).__name__}: {error}"
+        return _fail(store, job, group, cause)
+
+
+def _fail(store: Store, job: Job, group: Sequence[LoadedStage], cause: str) -> list[Outcome]:
+    return [job.fail(store, loaded.recipe, cause) for loaded in group]
+
+
+def _run_pass(
+    store: Store, workspace: Path, job: Job, group: list[LoadedStage], on_progress: Callable[[float], None]
+) -> list[Outcome]:
+    started_s = time.perf_counter()
+    in_pass = {loaded.recipe.key for loaded in group}
+    tasks = []
+    for loaded in group:
+        upstream = {
+            name: Entry(entry_path(store, parent, job.clip), parent)
+            for name, parent in loaded.recipe.upstream.items()
+            if parent.key not in in_pass
+        }
+        clip = ClipData(store, loaded.recipe, job.clip, job.utterances)
+        tasks.append(Task(loaded, clip, upstream, workspace / loaded.recipe.key, on_progress))
+
+    if isinstance(group[0].stage, FaceStage):
+        face_pass.run(tasks)
+    elif isinstance(group[0].stage, AudioStage):
+        audio_pass.run(tasks)
+    else:
+        _derive(tasks[0])
+    if "media" in group[0].recipe.reads and job.clip.refreshed().facets != job.clip.facets:
+        raise MediaError("its video changed while it was being read. Run extract again.")
+
+    shared_s = (time.perf_counter() - started_s - sum(task.seconds for task in tasks)) / len(tasks)
+    return [_commit(store, job, task, task.seconds + shared_s) for task in tasks]
+
+
+def _derive(task: Task) -> None:
+    stage = cast(DerivedStage, task.loaded.stage)
+    task.start(stage.list_tracks(task.clip, task.upstream))
+    for steps in stage.compute(task.clip, task.upstream):
+        task.writer.append(steps)
+
+
+def _commit(store: Store, job: Job, task: Task, seconds: float) -> Outcome:
+    recipe, runtime = task.loaded.recipe, task.loaded.runtime
+    task.writer.seal(
+        {
+            "clip": job.clip.id,
+            "inputs": recipe.inputs(job.clip.facets),
+            "created": datetime.now(UTC).isoformat(),
+            "device": runtime.device.type,
+            "precision": str(runtime.dtype).removeprefix("torch."),
+            "warnings": task.warnings,
+        }
+    )
+    target = entry_path(store, recipe, job.clip)
+    store.commit(task.path, target, replace=standing(store, recipe, job.clip).condition == "damaged")
+    store.clear_failure(target.name)
+    return Outcome(recipe.stage, job.clip.id, "computed", warnings=task.warnings, seconds=seconds)

@@ -1,0 +1,98 @@
+"""What is missing from a cache, as one job per clip. Planning loads no model and decodes nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from egocache.cache_schema.annotations import Utterance
+from egocache.cache_schema.catalog import Catalog
+from egocache.cache_schema.clip import Clip
+from egocache.cache_schema.coverage import entry_path, standing
+from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.sealed import TEXT
+from egocache.cache_schema.store import Failure, Store
+from egocache.support.errors import InputError
+
+_INDEX_BYTES_PER_STEP = 13  # track, time and present
+_METADATA_BYTES = 5000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one (stage, clip) entry fared. This is all that a worker sends back."""
+
+    stage: str
+    clip: str
+    result: Literal["computed", "reused", "failed"]
+    cause: str = ""
+    warnings: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Job:
+    clip: Clip
+    utterances: list[Utterance]
+    recipes: list[Recipe]  # upstream first
+
+    @property
+    def speech_s(self) -> float:
+        return sum(span.end_ms - span.start_ms for span, *_ in self.utterances) / 1000
+
+    def size_bytes(self, recipe: Recipe) -> int:
+        """About how large the entry will be."""
+        spans = [
+            u.span
+            for u in self.utterances
+            if recipe.settings.get("wearer", True) or u.span.speaker != self.clip.wearer
+        ]
+        steps = sum((span.end_ms - span.start_ms) / 1000 * (recipe.rate_hz or 0) + 1 for span in spans)
+        step_bytes = sum(
+            np.prod(column.shape) * (64 if column.dtype == TEXT else np.dtype(column.dtype).itemsize)
+            for column in recipe.columns.values()
+        )
+        return int(steps * (step_bytes + _INDEX_BYTES_PER_STEP)) + _METADATA_BYTES
+
+    def fail(self, store: Store, recipe: Recipe, cause: str) -> Outcome:
+        path = entry_path(store, recipe, self.clip)
+        store.record_failure(path.name, Failure(recipe.stage, self.clip.id, cause, damaged=path.exists()))
+        return Outcome(recipe.stage, self.clip.id, "failed", cause)
+
+
+@dataclass(frozen=True)
+class Plan:
+    jobs: list[Job]
+    reused: int
+
+    @classmethod
+    def make(cls, store: Store, catalog: Catalog, recipes: Sequence[Recipe]) -> "Plan":
+        """`recipes` includes every upstream recipe, upstream first."""
+        _check_inputs(catalog, recipes)
+        jobs = [
+            Job(clip, catalog.utterances[clip.id], missing)
+            for clip in catalog.clips.values()
+            if (missing := [recipe for recipe in recipes if not standing(store, recipe, clip).group])
+        ]
+        return cls(jobs, len(catalog.clips) * len(recipes) - sum(len(job.recipes) for job in jobs))
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        return list({recipe.key: recipe for job in self.jobs for recipe in job.recipes}.values())
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(job.size_bytes(recipe) for job in self.jobs for recipe in job.recipes)
+
+
+def _check_inputs(catalog: Catalog, recipes: Sequence[Recipe]) -> None:
+    """A stage whose every step would be masked is a mistake, not a result."""
+    clips = catalog.clips.values()
+    if not clips:
+        raise InputError("The cache has no clips. Name a dataset: egocache extract DATA ...")
+    for recipe in recipes:
+        if "media" in recipe.reads and not any(clip.media for clip in clips):
+            raise InputError(
+                f"Stage '{recipe.stage}' needs media, and no clip has any. Add it, and ingest again."
+            )

@@ -1,0 +1,1 @@
+"""The built-in stages: one module each, named after the stage."""

@@ -1,0 +1,21 @@
+"""Runs a generator ahead of its consumer, so that decoding or reading overlaps with computing."""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def prefetched(items: Generator[T, None, None], ahead: int = 2) -> Iterator[T]:
+    """The same items and errors, in order. None must not be an item."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        pending = deque(pool.submit(next, items, None) for _ in range(ahead))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(pool.submit(next, items, None))
+            yield item
+    finally:
+        pool.shutdown(cancel_futures=True)
+        items.close()
