@@ -1,12 +1,16 @@
 """What is known about a clip before any stage runs, in the rounded form that keys are made from."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
 
+from egocache.cache_schema.timing import GRID_HZ
+
 UNKNOWN_SPEAKER = "-1"
+MAX_GAP_S = 0.5
 
 
 class Span(NamedTuple):
@@ -54,3 +58,30 @@ class Boxes:
 
     def __len__(self) -> int:
         return len(self.time_ms)
+
+    def at(
+        self, person: str, frames: npt.NDArray[np.int64], max_gap_s: float = MAX_GAP_S
+    ) -> npt.NDArray[np.float64]:
+        """A person's box at each frame, [frame, 4]; NaN where there is none.
+
+        Boxes are interpolated across gaps of up to `max_gap_s`. Beside a longer gap, a box holds for its
+        nearest frame only: anything more would invent a face.
+        """
+        own = self.person == (self.people.index(person) if person in self.people else -1)
+        known_ms, known = self.time_ms[own], self.xywh[own]
+        result = np.full((len(frames), 4), np.nan)
+        if not len(known):
+            return result
+        wanted_ms = np.rint(frames * 1000 / GRID_HZ)
+        after = np.searchsorted(known_ms, wanted_ms).clip(max=len(known) - 1)
+        before = (after - 1).clip(min=0)
+        nearest = np.where(wanted_ms - known_ms[before] < known_ms[after] - wanted_ms, before, after)
+        is_near = np.abs(known_ms[nearest] - wanted_ms) <= math.ceil(500 / GRID_HZ)
+        result[is_near] = known[nearest[is_near]]
+        is_between = (known_ms[before] < wanted_ms) & (wanted_ms < known_ms[after])
+        is_bridged = is_between & (
+            known_ms[after] - known_ms[before] <= max_gap_s * 1000 + 1
+        )  # 1 ms of rounding
+        for axis in range(4):
+            result[is_bridged, axis] = np.interp(wanted_ms[is_bridged], known_ms, known[:, axis])
+        return result

@@ -93,7 +93,9 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
         recipes: Mapping[str, Recipe],
         examples: list[Example],
         skip_incomplete: bool = False,
+        mend: str | None = None,
     ) -> None:
+        """`mend` is the command to suggest if features are incomplete."""
         self.cache = cache
         self.recipes = dict(recipes)
         clips = list(dict.fromkeys(example.clip for example in examples))
@@ -103,7 +105,7 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
         self.examples = [example for example in examples if example.clip not in left_out]
         if gaps and not (skip_incomplete and self.examples):
             problems = " ".join(describe_gaps(recipes[name], found) for name, found in gaps.items())
-            mend = cache.extract_command(recipes[name].name for name in gaps)
+            mend = mend or cache.extract_command(recipes[name].name for name in gaps)
             alternative = "\nOr leave those clips out with --skip-incomplete." * bool(self.examples)
             raise NotExtractedError(f"{problems}\nRun: {mend}{alternative}")
         if gaps:

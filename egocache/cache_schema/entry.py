@@ -100,9 +100,9 @@ class Entry:
             speakers = list(map(Span, speakers, *times_ms))
         self.tracks: list[Span] | list[str] = speakers
         self._track_index = {track: index for index, track in enumerate(speakers)}
-        self._order = np.lexsort((self._time_s, self._track))
-        self._track_starts = np.searchsorted(self._track[self._order], np.arange(len(speakers) + 1))
-        self._sorted_frames = frame_at(self._time_s[self._order])
+        self.rows_in_order = np.lexsort((self._time_s, self._track))
+        self._track_starts = np.searchsorted(self._track[self.rows_in_order], np.arange(len(speakers) + 1))
+        self._sorted_frames = frame_at(self._time_s[self.rows_in_order])
 
     def __len__(self) -> int:
         return len(self._track)
@@ -118,7 +118,7 @@ class Entry:
         if self.recipe.tracks == "person":
             frames = frames_of(span.start_ms, span.end_ms)
             start, stop = start + self._sorted_frames[start:stop].searchsorted((frames.start, frames.stop))
-        return self._order[start:stop]
+        return self.rows_in_order[start:stop]
 
     def rows_between(self, first_s: float, last_s: float) -> Rows:
         """Every track's rows in a closed interval of time."""

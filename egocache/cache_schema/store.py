@@ -8,7 +8,7 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -50,15 +50,18 @@ class Store:
 
     def create(self) -> None:
         """Make an empty cache, unless there is one. A folder that holds anything else is refused."""
-        if not self.root.exists() or (self.root.is_dir() and self._is_unused()):
+        if self.is_unused():
             self.work.mkdir(parents=True, exist_ok=True)
             with self.lock():
                 if not (self.root / METADATA).exists():
                     self._write_state(State())
         self.state()
 
-    def _is_unused(self) -> bool:
-        return all(path.name == _WORK or path.match(".*.partial") for path in self.root.iterdir())
+    def is_unused(self) -> bool:
+        """Absent, empty, or left by a creation that was interrupted."""
+        return not self.root.is_file() and all(
+            path.name == _WORK or path.match(".*.partial") for path in self.root.glob("*")
+        )
 
     def state(self) -> State:
         if not self.root.exists():
@@ -85,6 +88,11 @@ class Store:
             state = self.state()
             yield state
             self._write_state(state)
+
+    def choose(self, recipes: Iterable[Recipe]) -> None:
+        """Make these the recipes that readers get by their stages' names."""
+        with self.changing_state() as state:
+            state.current |= {recipe.stage: recipe.key for recipe in recipes}
 
     def _write_state(self, state: State) -> None:
         write_group(self.root, {"egocache": msgspec.to_builtins(state)})

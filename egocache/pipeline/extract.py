@@ -53,7 +53,7 @@ def extract(store: Store, recipes: Sequence[Recipe], engine: Engine) -> ExtractR
                 )
             for finished in _execute(store, plan, engine) if plan.jobs else [[]]:
                 if not outcomes:  # not sooner, or weights that fail to load would hide the features in use
-                    choose(store, recipes)
+                    store.choose(recipes)
                 outcomes += finished
                 for text in dict.fromkeys(f"Clip {o.clip}: {text}" for o in finished for text in o.warnings):
                     log.warning("%s", text)
@@ -74,12 +74,6 @@ def extract(store: Store, recipes: Sequence[Recipe], engine: Engine) -> ExtractR
         warnings=list(warnings),
         recipes=[recipe.name for recipe in recipes],
     )
-
-
-def choose(store: Store, recipes: Sequence[Recipe]) -> None:
-    """Make these the recipes that readers get by their stages' names."""
-    with store.changing_state() as state:
-        state.current |= {recipe.stage: recipe.key for recipe in recipes}
 
 
 def in_process(device: str) -> Engine:

@@ -17,7 +17,7 @@ from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.sealed import Array
 from egocache.cache_schema.timing import GRID_HZ, frame_at, frames_of
 from egocache.pipeline.clip_data import ClipData
-from egocache.pipeline.faces import Face, Floats, boxes_at
+from egocache.pipeline.faces import Face, Floats
 from egocache.pipeline.media.video import pictures_at
 from egocache.pipeline.stage import FaceStage
 from egocache.pipeline.task import Task
@@ -47,7 +47,7 @@ class Wanted:
         frame, track = np.array(sorted(rows), dtype=np.int64).reshape(-1, 2).T
         box = np.empty((len(frame), 4))
         for index, speaker in enumerate(speakers):
-            box[track == index] = boxes_at(boxes, speaker, frame[track == index], stage.settings.max_gap_s)
+            box[track == index] = boxes.at(speaker, frame[track == index], stage.settings.max_gap_s)
         return cls(frame, track, box)
 
     @property

@@ -1,4 +1,4 @@
-"""From annotated boxes to pixels: boxes on the frame grid, and the crops that backbones see."""
+"""From a box to the crops that backbones see."""
 
 import math
 from collections.abc import Sequence
@@ -9,38 +9,12 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
-from egocache.cache_schema.annotations import Boxes
-from egocache.cache_schema.timing import GRID_HZ
 from egocache.pipeline.media.video import Picture
 
 Floats = npt.NDArray[np.floating]
 
 _PATCH_SIDE = 2.0  # in units of the box's longer side: room for every stage's margin
 _SMALLEST_BOX_PX = 2
-
-
-def boxes_at(boxes: Boxes, person: str, frames: npt.NDArray[np.int64], max_gap_s: float) -> Floats:
-    """A person's box at each frame, [frame, 4]; NaN where there is none.
-
-    Boxes are interpolated across gaps of up to `max_gap_s`. Beside a longer gap, a box holds for its
-    nearest frame only: anything more would invent a face.
-    """
-    own = boxes.person == (boxes.people.index(person) if person in boxes.people else -1)
-    known_ms, known = boxes.time_ms[own], boxes.xywh[own]
-    result = np.full((len(frames), 4), np.nan)
-    if not len(known):
-        return result
-    wanted_ms = np.rint(frames * 1000 / GRID_HZ)
-    after = np.searchsorted(known_ms, wanted_ms).clip(max=len(known) - 1)
-    before = (after - 1).clip(min=0)
-    nearest = np.where(wanted_ms - known_ms[before] < known_ms[after] - wanted_ms, before, after)
-    is_near = np.abs(known_ms[nearest] - wanted_ms) <= math.ceil(500 / GRID_HZ)
-    result[is_near] = known[nearest[is_near]]
-    is_between = (known_ms[before] < wanted_ms) & (wanted_ms < known_ms[after])
-    is_bridged = is_between & (known_ms[after] - known_ms[before] <= max_gap_s * 1000 + 1)  # 1 ms of rounding
-    for axis in range(4):
-        result[is_bridged, axis] = np.interp(wanted_ms[is_bridged], known_ms, known[:, axis])
-    return result
 
 
 @dataclass(frozen=True)

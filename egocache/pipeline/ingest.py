@@ -32,16 +32,8 @@ class IngestReport:
     removed_clips: int  # ingested earlier, and no longer in their dataset
 
 
-def ingest(
-    *paths: str | os.PathLike[str], cache: str | os.PathLike[str], replace: bool = False
-) -> IngestReport:
-    """Register Ego4D downloads or folders of tables. On any error the catalog stays as it was.
-
-    Args:
-        replace: let a clip take the place of a different one with the same id from another dataset.
-    """
-    readings = list({(found := _read(Path(path))).root: found for path in paths}.values())
-    store = Store(cache)
+def ingest(store: Store, paths: Iterable[Path], replace: bool) -> IngestReport:
+    readings = list({reading.root: reading for reading in map(_read, paths)}.values())
     store.create()
     dropped = sum((reading.dropped for reading in readings), Counter[str]())
     with store.workspace() as workspace:

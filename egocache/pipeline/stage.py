@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from egocache.cache_schema.annotations import Span
+from egocache.cache_schema.annotations import MAX_GAP_S, Span
 from egocache.cache_schema.entry import Entry, Steps
 from egocache.cache_schema.recipe import Column, Facet, Tracks
 from egocache.cache_schema.sealed import Array
@@ -56,7 +56,9 @@ class Stage(ABC):
 
 
 class FaceSettings(Settings):
-    max_gap_s: float = Field(0.5, ge=0, description="Boxes are interpolated across gaps up to this long")
+    max_gap_s: float = Field(
+        MAX_GAP_S, ge=0, description="Boxes are interpolated across gaps up to this long"
+    )
 
 
 class FaceStage(Stage):

@@ -1,9 +1,9 @@
 """Typed settings, and the `KEY=VALUE` text that users give for them."""
 
 import difflib
-import json
 import shlex
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Self
 
 import pydantic
@@ -50,10 +50,27 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
     return values
 
 
+def read_settings(path: Path) -> dict[str, object]:
+    import yaml
+
+    try:
+        values = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"{path} cannot be read as YAML or JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold settings, one `key: value` to a line.")
+    return {str(key): value for key, value in values.items()}
+
+
 def as_options(values: Mapping[str, object]) -> list[str]:
     """The `--set` options that `parse_assignments` turns back into these values."""
-    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
-    return [word for key, text in texts.items() for word in ("--set", f"{key}={text}")]
+    return [word for key, value in values.items() for word in ("--set", f"{key}={_as_text(value)}")]
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_as_text, value))}]"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def command(*words: object) -> str:

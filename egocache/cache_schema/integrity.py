@@ -1,0 +1,70 @@
+"""Checks every stored byte against its checksum, and marks damaged entries for the next extraction."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from egocache.cache_schema.catalog import Catalog
+from egocache.cache_schema.sealed import SealedGroup
+from egocache.cache_schema.store import Failure, Store, subgroups
+from egocache.support.errors import DamagedError
+from egocache.support.settings import command
+from egocache.support.terminal import progress
+
+
+@dataclass(frozen=True)
+class Damage:
+    path: str
+    what: str  # a stage, "catalog" or "boxes"
+    clip: str  # empty if no clip uses it now
+    cause: str
+    mend: str
+
+
+def find_damage(store: Store) -> tuple[int, list[Damage]]:
+    """How many groups were checked, and those that are damaged."""
+    damage: list[Damage] = []
+    ingest_again = command("ingest", "DATA", "--cache", store.root)
+    key = store.state().catalog
+    try:
+        clips = list(Catalog.read(store, key).clips.values())
+    except DamagedError as error:
+        clips = []
+        damage.append(Damage(str(store.catalogs / str(key)), "catalog", "", str(error), ingest_again))
+
+    # Each group to check, with what it is, whose it is, and how to mend it.
+    groups = {
+        store.boxes / digest: ("boxes", clip.id, ingest_again)
+        for clip in clips
+        for digest in (clip.annotations["faces"], clip.annotations["bodies"])
+        if digest
+    }
+    for folder in store.recipe_paths():
+        stage, owners = folder.parent.name, {}
+        mend = command("extract", "--stage", f"{stage}@{folder.name[:8]}", "--cache", store.root)
+        try:
+            recipe = store.read_recipe(folder)
+            owners = {recipe.entry_key(clip.facets): clip.id for clip in clips}
+        except DamagedError as error:
+            damage.append(
+                Damage(str(folder), stage, "", str(error), "Repeat the extract command that made it")
+            )
+        for path in subgroups(folder):
+            unused = command("gc", "--delete", "--cache", store.root)
+            groups[path] = stage, owners.get(path.name, ""), mend if path.name in owners else unused
+
+    with progress("Verifying", len(groups), "entries") as advance:
+        for path, (what, clip_id, mend) in groups.items():
+            try:
+                SealedGroup(path).check()
+            except DamagedError as error:
+                damage.append(Damage(str(path), what, clip_id, str(error), mend))
+                if store.features in path.parents:
+                    mark_damaged(store, path, clip_id, str(error))
+            advance(1)
+    return len(groups) + 1, damage
+
+
+def mark_damaged(store: Store, entry: Path, clip_id: str, cause: str) -> None:
+    with suppress(OSError):  # a read-only cache can still be checked
+        store.record_failure(entry.name, Failure(entry.parent.parent.name, clip_id, cause, damaged=True))

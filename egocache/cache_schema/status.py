@@ -1,0 +1,79 @@
+"""What a cache holds: for each recipe, its coverage and size, and why any clip is not ready."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from egocache.cache_schema.cache import Cache
+from egocache.cache_schema.coverage import Condition, coverage
+from egocache.cache_schema.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Problem:
+    clip: str
+    condition: Condition
+    reason: str
+
+
+@dataclass(frozen=True)
+class RecipeStatus:
+    stage: str
+    recipe: str
+    current: bool  # what a reader gets by the stage's name
+    settings: dict[str, Any]
+    changes: list[str]  # from this recipe to the current one
+    ready: int  # clips
+    size_bytes: int
+    present_share: float | None  # of the steps; the rest are masked
+    problems: list[Problem]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Status:
+    cache: str
+    clips: int
+    utterances: int
+    labelled: dict[str, int]  # by split
+    recipes: list[RecipeStatus]
+
+
+def status(cache: Cache) -> Status:
+    catalog = cache.catalog
+    labelled = Counter(
+        clip.split
+        for clip in catalog.clips.values()
+        for u in catalog.utterances[clip.id]
+        if u.label is not None
+    )
+    recipes = [_status_of(cache, cache.store.read_recipe(path)) for path in cache.store.recipe_paths()]
+    return Status(
+        cache=str(cache.store.root),
+        clips=len(catalog.clips),
+        utterances=sum(map(len, catalog.utterances.values())),
+        labelled=dict(labelled),
+        recipes=sorted(recipes, key=lambda recipe: (recipe.stage, not recipe.current)),
+    )
+
+
+def _status_of(cache: Cache, recipe: Recipe) -> RecipeStatus:
+    standings = coverage(cache.store, recipe, map(cache.clip, cache.catalog.clips))
+    ready = {clip: found.group for clip, found in standings.items() if found.group}
+    steps, present = (
+        sum(group.attributes[name] for group in ready.values()) for name in ("steps", "present_steps")
+    )
+    return RecipeStatus(
+        stage=recipe.stage,
+        recipe=recipe.name,
+        current=cache.current.get(recipe.stage) == recipe.key,
+        settings=recipe.locations | recipe.settings,
+        changes=cache.recipe(recipe.stage).changes_from(recipe) if recipe.stage in cache.current else [],
+        ready=len(ready),
+        size_bytes=sum({group.path: group.size_bytes for group in ready.values()}.values()),
+        present_share=present / steps if steps else None,
+        problems=[Problem(clip, s.condition, s.reason) for clip, s in standings.items() if not s.group],
+        warnings=[
+            f"clip {clip}: {text}" for clip, group in ready.items() for text in group.attributes["warnings"]
+        ],
+    )

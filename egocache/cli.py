@@ -1,0 +1,231 @@
+"""The command line: thin commands over the Python API. Nothing heavy is imported until one runs."""
+
+import dataclasses
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import egocache
+from egocache.support.errors import EgocacheError
+
+app = typer.Typer(
+    help="Run frozen backbones over first-person video once; train Talking-to-Me heads from the cache.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Cache = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The cache. Default: $EGOCACHE_CACHE, else ./cache.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Set = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
+]
+Skip = Annotated[
+    bool, typer.Option("--skip-incomplete", help="Leave out clips with absent, stale or failed features.")
+]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets data, cache and run.")] = Path(
+        "egocache-demo"
+    ),
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Do the whole job on a small synthetic sample."""
+    from egocache.demo import run_demo
+
+    _finish(run_demo(out, device), as_json)
+
+
+@app.command()
+def ingest(
+    paths: Annotated[list[Path], typer.Argument(help="Ego4D downloads, or folders of tables.")],
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace another dataset's clips of the same id.")
+    ] = False,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Register datasets in the cache. Repeat it whenever their annotations change."""
+    _finish(egocache.ingest(*paths, cache=cache, replace=replace), as_json)
+
+
+@app.command()
+def extract(
+    path: Annotated[Path | None, typer.Argument(help="A dataset to ingest first.")] = None,
+    stage: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A stage to compute. Repeatable.")
+    ] = None,
+    needed_by: Annotated[
+        str | None, typer.Option("--for", metavar="HEAD_OR_RUN", help="Compute its inputs.")
+    ] = None,
+    assignments: Set = None,
+    float32: Annotated[bool, typer.Option("--float32", help="No mixed precision.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Estimate time and disk; change nothing.")
+    ] = False,
+    device: Device = "auto",
+    workers: Annotated[int | None, typer.Option(metavar="N", help="Start a local Dask cluster.")] = None,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join a Dask cluster.")] = None,
+    wait: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long to wait for its first worker.")
+    ] = 10,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Compute the features that are missing. Settings are STAGE.KEY=VALUE, or KEY=VALUE for the head."""
+    from egocache.support.settings import parse_assignments
+
+    request: dict[str, Any] = {
+        "stages": stage or [],
+        "needed_by": needed_by,
+        "settings": parse_assignments(assignments or []),
+        "float32": float32,
+        "cache": cache,
+        "device": device,
+    }
+    if dry_run:
+        _finish(egocache.dry_run(path, **request), as_json)
+    else:
+        report = egocache.extract(path, workers=workers, scheduler=scheduler, wait_s=wait, **request)
+        _finish(report, as_json, failed=bool(report.failed))
+
+
+@app.command()
+def train_head(
+    name: Annotated[str, typer.Argument(help="A head, such as egoadapt.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Default: a new folder under runs/.")
+    ] = None,
+    assignments: Set = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings, in YAML or JSON.")] = None,
+    seed: int = 0,
+    device: Device = "auto",
+    skip_incomplete: Skip = False,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Train a head from the cache, and score it on val. Repeat the command with its --out to resume."""
+    from egocache.support.settings import parse_assignments, read_settings
+
+    settings = (read_settings(config) if config else {}) | parse_assignments(assignments or [])
+    trained = egocache.train_head(
+        name,
+        out=out,
+        settings=settings,
+        seed=seed,
+        cache=cache,
+        device=device,
+        skip_incomplete=skip_incomplete,
+    )
+    _finish(trained, as_json)
+
+
+@app.command()
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="A folder made by train-head.")],
+    split: str = "val",
+    predictions: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write id, label and score as CSV.")
+    ] = None,
+    device: Device = "auto",
+    skip_incomplete: Skip = False,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Score a run with Ego4D's mAP and accuracy."""
+    evaluation = egocache.evaluate(
+        run, split=split, predictions=predictions, cache=cache, device=device, skip_incomplete=skip_incomplete
+    )
+    _finish(evaluation, as_json)
+
+
+@app.command()
+def status(cache: Cache = None, as_json: Json = False) -> None:
+    """Show each stage's recipes and coverage, and why any clip is not ready."""
+    _finish(egocache.status(cache), as_json)
+
+
+@app.command()
+def use(
+    recipe: Annotated[str, typer.Argument(metavar="STAGE@KEY", help="As status shows it.")],
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Choose which of a stage's recipes readers get."""
+    egocache.use(recipe, cache)
+    status(cache, as_json)
+
+
+@app.command()
+def verify(
+    recompute: Annotated[
+        int, typer.Option(metavar="CLIPS", help="Also recompute this many, and compare.")
+    ] = 0,
+    device: Device = "auto",
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Check every checksum. The next extract repairs what is damaged."""
+    verification = egocache.verify(cache, recompute=recompute, device=device)
+    _finish(verification, as_json, failed=bool(verification.damaged))
+
+
+@app.command()
+def gc(
+    delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False,
+    old_recipes: Annotated[
+        bool, typer.Option("--old-recipes", help="Also recipes that nothing uses.")
+    ] = False,
+    forget_missing_runs: Annotated[
+        bool, typer.Option("--forget-missing-runs", help="Stop protecting runs that were deleted or moved.")
+    ] = False,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """List abandoned files and superseded entries."""
+    report = egocache.gc(
+        cache, delete=delete, old_recipes=old_recipes, forget_missing_runs=forget_missing_runs
+    )
+    _finish(report, as_json)
+
+
+def _finish(result: Any, as_json: bool, failed: bool = False) -> None:
+    from egocache.display import show
+
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result), indent=2))
+    else:
+        show(result)
+    if failed:
+        raise typer.Exit(1)
+
+
+class _Remarks(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, since a progress bar replaces it to keep lines above itself.
+        print("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
+
+
+def main() -> None:
+    log = logging.getLogger("egocache")
+    log.handlers, log.propagate = [_Remarks()], False
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="egocache")
+    except EgocacheError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        print(f"Error: {error}. Check the path, its permissions and the free space.", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,64 @@
+"""The whole job on the built-in synthetic sample, through the same calls that real data takes."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from egocache import workflows
+from egocache.support.digests import visible_files
+from egocache.support.errors import EgocacheError, InputError
+from egocache.support.terminal import log
+
+if TYPE_CHECKING:
+    from egocache.heads.evaluation import Evaluation
+
+SAMPLE = Path(__file__).parent / "sample"
+
+# Exact Whisper and CLIP on every frame would take a quarter of an hour on two cores without bfloat16.
+QUICK = {"whisper.padding_stride": 24, "clip.frame_stride": 8}
+POSE = {"pose": "landmark-pose"}
+_HEADS: dict[str, tuple[str, dict[str, object]]] = {
+    "audio and video": ("run", POSE),
+    "audio only": ("run-audio-only", {"visual": False}),
+    "video only": ("run-visual-only", {**POSE, "audio": None}),
+}
+
+
+@dataclass(frozen=True)
+class DemoReport:
+    synthetic: bool
+    cache: str
+    heads: dict[str, "Evaluation"]
+
+
+def run_demo(out: Path, device: str = "auto") -> DemoReport:
+    """Leaves `data`, `cache` and `run` in `out`. Running it again carries on from where it stopped."""
+    data, cache = out / "data", out / "cache"
+    if not _holds_only_the_sample(data) or (cache.exists() and not data.exists()):
+        raise InputError(f"{out} has a data or cache folder that is not the demo's. Choose another --out.")
+    shutil.copytree(SAMPLE, data, dirs_exist_ok=True, copy_function=shutil.copyfile)
+
+    log.info("Extracting features from the synthetic sample, with quick settings: %s", QUICK)
+    report = workflows.extract(
+        data, needed_by="egoadapt", settings={**QUICK, **POSE}, cache=cache, device=device
+    )
+    if report.failed:
+        raise EgocacheError(f"The sample could not be extracted: {report.failures[0]['cause']}")
+    heads = {}
+    for name, (folder, settings) in _HEADS.items():
+        trained = workflows.train_head(
+            "egoadapt", out=out / folder, settings=settings, cache=cache, device=device
+        )
+        assert trained.val
+        heads[name] = trained.val
+    return DemoReport(synthetic=True, cache=str(cache), heads=heads)
+
+
+def _holds_only_the_sample(data: Path) -> bool:
+    """An interrupted copy of the sample counts; a file of the user's never does."""
+    return all(
+        (original := SAMPLE / path.relative_to(data)).is_file()
+        and original.read_bytes().startswith(path.read_bytes())
+        for path in visible_files(data)
+    )

@@ -1,0 +1,1 @@
+"""Models that train on cached features, and their training and scoring."""

@@ -1,0 +1,39 @@
+"""Batches of utterances of like length, read ahead of the model."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from egocache.cache_schema.dataset import Batch, UtteranceDataset
+from egocache.support.prefetch import prefetched
+
+_POOL_BATCHES = 16  # utterances are sorted within pools this large: little padding, and still well mixed
+_MAX_PADDED_FRAMES = 8192  # long utterances get smaller batches
+
+
+def bucket(
+    lengths: Sequence[int], batch_size: int, rng: np.random.Generator | None = None
+) -> list[list[int]]:
+    """Every index once. With `rng` the batches are random; without, they are in order of length."""
+    order = list(range(len(lengths))) if rng is None else rng.permutation(len(lengths)).tolist()
+    pool_size = (
+        len(order) if rng is None else min(batch_size * _POOL_BATCHES, max(len(order) // 4, batch_size))
+    )
+    pool_size += -pool_size % batch_size
+    batches: list[list[int]] = []
+    for start in range(0, len(order), pool_size):
+        batches.append([])
+        for index in sorted(order[start : start + pool_size], key=lengths.__getitem__):
+            size = len(batches[-1])
+            if size == batch_size or (size and (size + 1) * lengths[index] > _MAX_PADDED_FRAMES):
+                batches.append([])
+            batches[-1].append(index)
+    return batches if rng is None else [batches[index] for index in rng.permutation(len(batches))]
+
+
+def batches(
+    data: UtteranceDataset, batch_size: int, device: torch.device, rng: np.random.Generator | None = None
+) -> Iterator[Batch]:
+    buckets = bucket([len(example.frames) for example in data.examples], batch_size, rng)
+    return prefetched(data.collate([data[index] for index in rows]).to(device) for rows in buckets)

@@ -1,0 +1,1 @@
+"""The built-in heads: one module each, named after the head."""

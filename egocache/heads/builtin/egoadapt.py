@@ -1,0 +1,170 @@
+"""EgoAdapt: head pose, lips and audio, fused by cross-attention and told which faces are missing.
+
+Equation and table numbers are the paper's. docs/heads.md lists the departures from it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from egocache.cache_schema.dataset import Batch, Stream, UtteranceDataset
+from egocache.heads.head import Head, HeadSettings, Input
+from egocache.heads.layers import (
+    Attention,
+    SelfAttentionBlock,
+    Standardise,
+    focal_loss,
+    hold_on_frames,
+    masked_mean,
+    pool_on_frames,
+)
+
+_HEADS = 8
+_WINDOW_FRAMES = 900  # Table 2: 30 s of video
+_WINDOW_AUDIO_STEPS = 1500  # and of audio
+_PAIRS = ("pose", "lips"), ("lips", "audio"), ("audio", "pose")  # (queries, keys and values), section 3.5
+
+
+class EgoAdaptSettings(HeadSettings):
+    audio: Annotated[str | None, Input()] = "whisper"
+    lips: Annotated[str | None, Input()] = "clip"
+    pose: Annotated[str | None, Input(alternatives=("landmark-pose",))] = "sixdrepnet"
+    visual: bool = Field(True, description="False switches off both lips and pose")
+    width: int = Field(128, ge=_HEADS, multiple_of=_HEADS)
+    cross_layers: int = Field(6, ge=1)
+    audio_dropout: float = Field(0.25, ge=0, lt=1)
+    vmma: Literal["none", "fine", "coarse"] = "coarse"
+    vmma_threshold: Literal["adaptive"] | Annotated[float, Field(ge=0, le=1)] = 0.2
+    vmma_k: float = Field(0.0, description="k in Eq. 16, for the adaptive threshold")
+    focal_alpha: float = Field(0.25, gt=0, lt=1)
+    focal_gamma: float = Field(2.0, ge=0)
+
+    def inputs(self) -> dict[str, str]:
+        return {role: stage for role, stage in super().inputs().items() if self.visual or role == "audio"}
+
+
+class TemporalModule(nn.Module):
+    """Table 2: a projection, learned positions, perhaps a class token, and one layer of self-attention."""
+
+    def __init__(self, role: str, inputs: int, width: int, dropout: float) -> None:
+        super().__init__()
+        is_audio = role == "audio"
+        self.project = nn.Sequential(Standardise(role, inputs), nn.Dropout(dropout), nn.Linear(inputs, width))
+        self.positions = nn.Parameter(
+            0.02 * torch.randn(_WINDOW_AUDIO_STEPS if is_audio else _WINDOW_FRAMES, width)
+        )
+        self.class_token = None if is_audio else nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.block = SelfAttentionBlock(width, _HEADS, dropout)
+
+    def forward(self, stream: Stream) -> Tensor:
+        length = stream.values.shape[1]
+        steps = self.project(stream.values) * stream.present[..., None] + self.positions[:length]
+        valid = stream.valid
+        if self.class_token is not None:
+            steps = torch.cat([self.class_token.expand(len(steps), -1, -1), steps], dim=1)
+            valid = nn.functional.pad(valid, (1, 0), value=True)
+        return self.block(steps, valid)[:, -length:]
+
+
+class EgoAdapt(Head):
+    Settings = EgoAdaptSettings
+    settings: EgoAdaptSettings
+    threshold: Tensor
+
+    def __init__(self, settings: EgoAdaptSettings, widths: Mapping[str, int]) -> None:
+        super().__init__(settings, widths)
+        width = settings.width
+        self.temporal = nn.ModuleDict(
+            {
+                role: TemporalModule(
+                    role, widths[role], width, settings.audio_dropout if role == "audio" else 0
+                )
+                for role in sorted(widths)
+            }
+        )
+        self.pairs = [pair for pair in _PAIRS if set(pair) <= set(widths)]
+        self.cross = nn.ModuleList(
+            nn.ModuleList(Attention(width, _HEADS) for _ in range(settings.cross_layers)) for _ in self.pairs
+        )
+        # Lips first: they are present wherever there is a head crop, while a pose can fail on one.
+        self.face_role = next((role for role in ("lips", "pose") if role in widths), None)
+        self.has_prompt = settings.vmma != "none" and self.face_role is not None
+        fused_width = 2 * width if self.has_prompt else width
+        self.fusion = SelfAttentionBlock(fused_width, _HEADS)
+        self.classifier = nn.Linear(fused_width, 1)
+        fixed = settings.vmma_threshold
+        self.register_buffer("threshold", torch.tensor(0.0 if fixed == "adaptive" else fixed))
+
+    def fit(self, data: UtteranceDataset) -> None:
+        super().fit(data)
+        if self.settings.vmma_threshold == "adaptive" and self.face_role:
+            shares = data.missing_shares(self.face_role)
+            self.threshold.fill_(shares.mean() + self.settings.vmma_k * shares.std())  # Eq. 16
+
+    def forward(self, batch: Batch) -> Tensor:
+        frame_count = batch.frames.shape[1]
+        streams = {
+            role: batch[role]
+            if role == "audio"
+            else replace(hold_on_frames(batch[role], frame_count), valid=batch.frames)
+            for role in self.temporal
+        }
+        windows = []
+        for index, frames in enumerate(batch.frames.split(_WINDOW_FRAMES, dim=1)):
+            cut = {role: _window(stream, index, role == "audio") for role, stream in streams.items()}
+            windows.append(self._score_window(cut, _with_first(frames)))
+        return torch.cat(windows, dim=1)
+
+    def _score_window(self, streams: dict[str, Stream], frames: Tensor) -> Tensor:
+        z = {role: self.temporal[role](stream) for role, stream in streams.items()}
+        if audio := streams.get("audio"):
+            z["audio"] = pool_on_frames(z["audio"], audio.frame, audio.valid, frames.shape[1])
+        attended = []
+        for (query, context), layers in zip(self.pairs, self.cross, strict=True):
+            steps = z[query]
+            for layer in layers.children():
+                steps = layer(steps, z[context], frames)  # Eq. 17
+            attended.append(steps)
+        fused = torch.stack(attended or list(z.values())).sum(dim=0)  # Eq. 18
+        if self.has_prompt and self.face_role:
+            fused = torch.cat([fused, self.prompt(streams[self.face_role].present, frames)], dim=-1)
+        return self.classifier(self.fusion(fused, frames)).squeeze(-1)
+
+    def prompt(self, has_face: Tensor, frames: Tensor) -> Tensor:
+        """VMMA's prompt, [batch, frames, width], from two masks [batch, frames]."""
+        width, missing = self.settings.width, (~has_face).float()
+        if self.settings.vmma == "fine":
+            return missing[..., None].expand(-1, -1, width)
+        is_severe = masked_mean(missing, frames) >= self.threshold  # Eq. 14
+        is_second_half = torch.arange(width, device=frames.device) >= width // 2
+        return (
+            (is_severe[:, None] == is_second_half).float()[:, None].expand(-1, frames.shape[1], -1)
+        )  # Eq. 15
+
+    def loss(self, batch: Batch) -> Tensor:
+        losses = focal_loss(
+            self(batch), batch.labels[:, None], self.settings.focal_alpha, self.settings.focal_gamma
+        )
+        return masked_mean(losses, batch.frames).mean()
+
+
+def _window(stream: Stream, index: int, is_audio: bool) -> Stream:
+    """The steps of one 30 s window: at least one, so that a window past an utterance's end stays finite."""
+    length = _WINDOW_AUDIO_STEPS if is_audio else _WINDOW_FRAMES
+    parts = stream.values, stream.present, stream.valid, stream.frame - index * _WINDOW_FRAMES
+    values, present, valid, frame = (
+        part[:, index * length : (index + 1) * length]
+        if index * length < part.shape[1]
+        else torch.zeros_like(part[:, :1])
+        for part in parts
+    )
+    return Stream(values, present, _with_first(valid), frame)
+
+
+def _with_first(mask: Tensor) -> Tensor:
+    """Attention needs one key to attend to."""
+    return nn.functional.pad(mask[:, 1:], (1, 0), value=True)

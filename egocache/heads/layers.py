@@ -1,0 +1,110 @@
+"""Layers and losses that heads share. None lets padding or a batch's other rows change a result."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from egocache.cache_schema.dataset import Stream, UtteranceDataset
+
+_STATISTICS_UTTERANCES = 2000
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """Over the steps of [batch, steps, ...] where `mask` [batch, steps] is true; 0 if there are none."""
+    mask = mask.reshape(*mask.shape, *[1] * (values.ndim - 2))
+    return values.where(mask, 0).sum(dim=1) / mask.sum(dim=1).clamp(min=1)
+
+
+def focal_loss(logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Tensor:
+    """Elementwise (Lin et al., 2017). `alpha` weighs the positives."""
+    log_right = nn.functional.logsigmoid(logits * (2 * labels - 1))
+    log_wrong = nn.functional.logsigmoid(logits * (1 - 2 * labels))
+    return -(labels * alpha + (1 - labels) * (1 - alpha)) * (gamma * log_wrong).exp() * log_right
+
+
+def hold_on_frames(stream: Stream, frame_count: int) -> Stream:
+    """A stream sampled at 30 Hz or less, with one step per frame: the latest one at or before it."""
+    frames = torch.arange(frame_count, device=stream.frame.device).repeat(len(stream.frame), 1)
+    step = torch.searchsorted(stream.frame.where(stream.valid, frame_count), frames, right=True) - 1
+    step = step.clamp(min=0)
+    values = stream.values.take_along_dim(step[..., None], dim=1)
+    return Stream(values, stream.present.gather(1, step), stream.valid.gather(1, step), frames)
+
+
+def pool_on_frames(values: Tensor, frame: Tensor, valid: Tensor, frame_count: int) -> Tensor:
+    """The mean of the steps that begin in each frame: [batch, steps, dim] to [batch, frames, dim]."""
+    # A product, unlike scatter_add, gives the same result on every run on a GPU.
+    weights = (frame[:, None] == torch.arange(frame_count, device=frame.device)[:, None]) & valid[:, None]
+    return weights.to(values.dtype) @ values / weights.sum(dim=2, keepdim=True).clamp(min=1)
+
+
+class Standardise(nn.Module):
+    """Gives each feature of a role zero mean and unit variance. `Head.fit` fits it on the training split."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, role: str, width: int) -> None:
+        super().__init__()
+        self.role = role
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("scale", torch.ones(width))
+
+    def fit(self, data: UtteranceDataset) -> None:
+        count, total, squares = 0, np.zeros(len(self.mean)), np.zeros(len(self.mean))
+        for example in data.examples[:: len(data) // _STATISTICS_UTTERANCES + 1]:
+            features = data.cache.features(data.recipes[self.role], example.clip, example.span)
+            values = features.values[features.present].astype(np.float64)
+            count, total, squares = (
+                count + len(values),
+                total + values.sum(0),
+                squares + np.square(values).sum(0),
+            )
+        if count:
+            deviation = np.sqrt((squares / count - np.square(total / count)).clip(min=0))
+            self.mean.copy_(torch.from_numpy(total / count))
+            self.scale.copy_(torch.from_numpy(np.where(deviation > 1e-4, deviation, 1)))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.scale
+
+
+class Attention(nn.Module):
+    """Multi-head attention (Eq. 17 of EgoAdapt) with pre-normalisation and a residual connection."""
+
+    def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.query = nn.Linear(width, width)
+        self.key_value = nn.Linear(width, 2 * width, bias=False)
+        self.output = nn.Sequential(nn.Linear(width, width), nn.Dropout(dropout))
+
+    def forward(self, queries: Tensor, context: Tensor | None, valid: Tensor) -> Tensor:
+        """`valid` [batch, steps] masks the context, which is the queries themselves if None."""
+        normed = self.norm(queries)
+        projected = (
+            self.query(normed),
+            *self.key_value(normed if context is None else context).chunk(2, dim=-1),
+        )
+        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in projected)
+        attended = nn.functional.scaled_dot_product_attention(query, key, value, valid[:, None, None, :])
+        return queries + self.output(attended.transpose(1, 2).flatten(2))
+
+
+class SelfAttentionBlock(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.attention = Attention(width, heads, dropout)
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, 2 * width),
+            nn.GELU(),
+            nn.Linear(2 * width, width),
+            nn.Dropout(dropout),
+        )
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, steps: Tensor, valid: Tensor) -> Tensor:
+        steps = self.attention(steps, None, valid)
+        return self.norm(steps + self.feed_forward(steps))

@@ -1,0 +1,117 @@
+"""The training loop. Each epoch's randomness comes from the seed and its number, so resuming is exact."""
+
+import json
+import math
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from egocache.cache_schema.dataset import UtteranceDataset
+from egocache.heads.batching import batches
+from egocache.heads.metrics import mean_average_precision
+from egocache.heads.run import Run, read_tensors, write_tensors
+from egocache.heads.scorer import Scorer, fit_platt
+from egocache.support.errors import EgocacheError
+from egocache.support.files import write_atomically
+from egocache.support.terminal import log, progress
+
+Record = dict[str, Any]
+
+
+def fit(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDataset, run: Run, seed: int) -> None:
+    """Train to the end, from the run's checkpoint if it has one, and store the best epoch's weights."""
+    settings = scorer.head.settings
+    optimiser = torch.optim.AdamW(
+        scorer.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
+    )
+    if run.checkpoint.exists():
+        best, history = _restore(run, scorer, optimiser)
+        log.info("Resuming after epoch %d", len(history))
+    else:
+        scorer.head.fit(training)
+        best, history = {}, []
+
+    while len(history) < settings.epochs and len(history) - _best_epoch(history) < settings.patience:
+        started_s = time.perf_counter()
+        record: Record = {"epoch": len(history) + 1}
+        record["loss"] = _train_epoch(scorer, optimiser, training, seed, record["epoch"])
+        if len(tuning):
+            record |= _judge(scorer, tuning)
+        log.info("  ".join(f"{name} {value:.4g}" for name, value in record.items() if value is not None))
+        history.append(record | {"seconds": round(time.perf_counter() - started_s, 3)})
+        if _best_epoch(history) == len(history):
+            best = {name: tensor.clone() for name, tensor in scorer.state_dict().items()}
+        _save(run, scorer, optimiser, best, history)
+
+    scorer.load_state_dict(best)
+    if settings.calibrate:
+        data = tuning if len(tuning) else training
+        scorer.calibrate(scorer.logits(data).utterances, _labels(data))
+    write_tensors(run.weights, scorer.state_dict())
+    run.checkpoint.unlink()
+
+
+def _train_epoch(
+    scorer: Scorer, optimiser: torch.optim.Optimizer, data: UtteranceDataset, seed: int, epoch: int
+) -> float:
+    settings, device = scorer.head.settings, scorer.slope.device
+    rng = np.random.default_rng([seed, epoch])
+    torch.manual_seed(int(rng.integers(2**63)))
+    scorer.train()
+    total = torch.zeros((), device=device)
+    with progress(f"Epoch {epoch}", len(data), "utterances") as advance:
+        for batch in batches(data, settings.batch_size, device, rng):
+            loss = scorer.head.loss(batch)
+            optimiser.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(scorer.parameters(), settings.max_gradient_norm, foreach=True)
+            optimiser.step()
+            total += loss.detach() * len(batch.ids)
+            advance(len(batch.ids))
+    if not math.isfinite(mean := total.item() / len(data)):
+        raise EgocacheError(f"The loss became {mean} in epoch {epoch}. Try a lower learning_rate.")
+    return mean
+
+
+def _judge(scorer: Scorer, data: UtteranceDataset) -> Record:
+    logits, labels = scorer.logits(data).utterances, _labels(data)
+    slope, offset = fit_platt(logits, labels)
+    loss = nn.functional.binary_cross_entropy_with_logits(slope * logits + offset, labels)
+    return {"tuning_loss": loss.item(), "tuning_map": mean_average_precision(labels.numpy(), logits.numpy())}
+
+
+def _best_epoch(history: list[Record]) -> int:
+    """By the tuning split's loss after calibration, which is steadier than its mAP; without one, the last."""
+    return min(history, key=lambda r: (r.get("tuning_loss", 0), -r["epoch"]), default={"epoch": 0})["epoch"]
+
+
+def _labels(data: UtteranceDataset) -> Tensor:
+    return torch.tensor([example.label for example in data.examples], dtype=torch.float32)
+
+
+def _save(
+    run: Run, scorer: Scorer, optimiser: torch.optim.Optimizer, best: dict[str, Tensor], history: list[Record]
+) -> None:
+    parts = {"last": scorer.state_dict(), "best": best, **optimiser.state_dict()["state"]}
+    tensors = {f"{part}/{name}": tensor for part, state in parts.items() for name, tensor in state.items()}
+    write_atomically(run.metrics, "".join(json.dumps(record) + "\n" for record in history).encode())
+    write_tensors(run.checkpoint, tensors, history)
+
+
+def _restore(
+    run: Run, scorer: Scorer, optimiser: torch.optim.Optimizer
+) -> tuple[dict[str, Tensor], list[Record]]:
+    tensors, history = read_tensors(run.checkpoint)
+    parts: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        part, _, name = key.partition("/")
+        parts.setdefault(part, {})[name] = tensor
+    scorer.load_state_dict(parts.pop("last"))
+    best = parts.pop("best")
+    optimiser.load_state_dict(
+        optimiser.state_dict() | {"state": {int(i): state for i, state in parts.items()}}
+    )
+    return best, history

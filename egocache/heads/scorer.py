@@ -1,0 +1,79 @@
+"""A head with its calibration: what a run stores, and what turns features into probabilities."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor, nn
+
+from egocache.cache_schema.dataset import UtteranceDataset
+from egocache.cache_schema.recipe import Recipe
+from egocache.heads.batching import batches
+from egocache.heads.head import HEADS, Head, per_utterance
+
+_SCORING_BATCH = 64
+
+
+@dataclass(frozen=True)
+class Logits:
+    """In the dataset's order."""
+
+    utterances: Tensor  # [utterance]
+    frames: list[Tensor]  # each [frames]
+
+
+class Scorer(nn.Module):
+    slope: Tensor
+    offset: Tensor
+
+    def __init__(self, head: str, settings: Mapping[str, object], recipes: Mapping[str, Recipe]) -> None:
+        super().__init__()
+        head_class = HEADS.find(head)
+        widths = {role: recipe.columns["values"].shape[-1] for role, recipe in recipes.items()}
+        self.head: Head = head_class(head_class.Settings.parse(settings, f"head '{head}'"), widths)
+        self.register_buffer("slope", torch.tensor(1.0))
+        self.register_buffer("offset", torch.tensor(0.0))
+
+    @torch.no_grad()
+    def logits(self, data: UtteranceDataset) -> Logits:
+        """Before calibration."""
+        self.eval()
+        by_id: dict[str, tuple[Tensor, Tensor]] = {}
+        for batch in batches(data, _SCORING_BATCH, self.slope.device):
+            output = self.head(batch)
+            frames = output.reshape(len(output), -1).expand_as(batch.frames).cpu()
+            rows = zip(batch.ids, per_utterance(output, batch).cpu(), frames, batch.frames.cpu(), strict=True)
+            by_id |= {name: (logit, row[mask]) for name, logit, row, mask in rows}
+        utterances, frame_rows = zip(*(by_id[example.id] for example in data.examples), strict=True)
+        return Logits(torch.stack(utterances), list(frame_rows))
+
+    def probabilities(self, logits: Tensor) -> npt.NDArray[np.float64]:
+        return torch.sigmoid(self.slope.item() * logits.double() + self.offset.item()).numpy()
+
+    def calibrate(self, logits: Tensor, labels: Tensor) -> None:
+        slope, offset = fit_platt(logits, labels)
+        self.slope.fill_(slope)
+        self.offset.fill_(offset)
+
+
+def fit_platt(logits: Tensor, labels: Tensor) -> tuple[float, float]:
+    """The slope and offset that make logits those of true probabilities. The ranking never changes.
+
+    A weak prior towards no change keeps both finite on a small or separable tuning split.
+    """
+    parameters = torch.zeros(2, dtype=torch.float64, requires_grad=True)  # log slope, offset
+    optimiser = torch.optim.LBFGS([parameters], max_iter=200, line_search_fn="strong_wolfe")
+
+    def objective() -> Tensor:
+        optimiser.zero_grad()
+        scaled = parameters[0].exp() * logits.double() + parameters[1]
+        loss = nn.functional.binary_cross_entropy_with_logits(scaled, labels.double(), reduction="sum")
+        loss = (loss + parameters.square().sum() / 2) / len(labels)
+        loss.backward()
+        return loss
+
+    optimiser.step(objective)
+    log_slope, offset = parameters.detach()
+    return log_slope.exp().item(), offset.item()

@@ -1,0 +1,73 @@
+"""Recomputes a sample of entries and compares them with the stored ones, which checksums cannot do."""
+
+import numpy as np
+
+from egocache.cache_schema.cache import Cache
+from egocache.cache_schema.coverage import entry_path, standing
+from egocache.cache_schema.entry import Entry
+from egocache.cache_schema.integrity import Damage, mark_damaged
+from egocache.pipeline.graph import in_order
+from egocache.pipeline.job import run_job
+from egocache.pipeline.plan import Job
+from egocache.pipeline.scratch import scratch_copy
+from egocache.pipeline.worker import Worker
+from egocache.support.errors import EgocacheError
+from egocache.support.terminal import progress
+
+# Device and precision are not in the key, so equal means close. 0.05 is about a cosine of 0.999.
+_MEAN_RELATIVE_ERROR = 0.05
+_MASK_DISAGREEMENT = 0.02
+
+
+def recheck(cache: Cache, clip_count: int, device: str) -> tuple[int, list[Damage]]:
+    """The current recipes on some clips drawn at random. Returns how many entries were compared."""
+    recipes = in_order(map(cache.recipe, cache.stages))
+    jobs = [
+        Job(clip, cache.catalog.utterances[clip.id], ready)
+        for clip in map(cache.clip, cache.catalog.clips)
+        if (ready := [r for r in recipes if all(standing(cache.store, a, clip).group for a in r.lineage)])
+    ]
+    jobs = [jobs[index] for index in np.random.default_rng().permutation(len(jobs))[:clip_count]]
+    worker, damage = Worker(device), []
+    with scratch_copy(cache.store) as scratch, progress("Recomputing", len(jobs), "clips") as advance:
+        for job in jobs:
+            for outcome in run_job(scratch, worker, job, lambda _: None):
+                if outcome.result == "failed":
+                    raise EgocacheError(
+                        f"Cannot recompute {outcome.stage} of clip {outcome.clip}: {outcome.cause}"
+                    )
+            for recipe in job.recipes:
+                path = entry_path(cache.store, recipe, job.clip)
+                if cause := _difference(
+                    Entry(path, recipe), Entry(entry_path(scratch, recipe, job.clip), recipe)
+                ):
+                    mark_damaged(cache.store, path, job.clip.id, cause)
+                    damage.append(
+                        Damage(
+                            str(path), recipe.stage, job.clip.id, cause, cache.extract_command([recipe.name])
+                        )
+                    )
+            advance(1)
+    return sum(len(job.recipes) for job in jobs), damage
+
+
+def _difference(stored_entry: Entry, fresh_entry: Entry) -> str | None:
+    stored, fresh = (entry.read(entry.rows_in_order, ["values"]) for entry in (stored_entry, fresh_entry))
+    if not (np.array_equal(stored.track, fresh.track) and np.array_equal(stored.time_s, fresh.time_s)):
+        return "recomputing gives other steps"
+    if (stored.present != fresh.present).sum() > _MASK_DISAGREEMENT * len(stored.present):
+        return "recomputing masks other steps"
+    both = stored.present & fresh.present
+    if not both.any():
+        return None
+    old, new = (steps.columns["values"][both].reshape(both.sum(), -1) for steps in (stored, fresh))
+    if old.dtype.kind != "f":
+        return None if np.array_equal(old, new) else "recomputing gives other values"
+    distance, size = (
+        np.linalg.norm(rows, axis=1).mean() for rows in (old.astype(float) - new, new.astype(float))
+    )
+    return (
+        f"recomputed values differ by {distance / (size or 1):.0%}"
+        if distance > _MEAN_RELATIVE_ERROR * size
+        else None
+    )
