@@ -20,24 +20,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Cache = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The cache. Default: $EGOCACHE_CACHE, else ./cache.")
-]
+Cache = Annotated[Path | None, typer.Option(metavar="DIR", help="The cache. Default: $EGOCACHE_CACHE, else ./cache.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-Set = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
-]
-Skip = Annotated[
-    bool, typer.Option("--skip-incomplete", help="Leave out clips with absent, stale or failed features.")
-]
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
+Skip = Annotated[bool, typer.Option("--skip-incomplete", help="Leave out clips with absent, stale or failed features.")]
 
 
 @app.command()
 def demo(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets data, cache and run.")] = Path(
-        "egocache-demo"
-    ),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets data, cache and run.")] = Path("egocache-demo"),
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
@@ -50,9 +42,7 @@ def demo(
 @app.command()
 def ingest(
     paths: Annotated[list[Path], typer.Argument(help="Ego4D downloads, or folders of tables.")],
-    replace: Annotated[
-        bool, typer.Option("--replace", help="Replace another dataset's clips of the same id.")
-    ] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Replace another dataset's clips of the same id.")] = False,
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
@@ -63,23 +53,15 @@ def ingest(
 @app.command()
 def extract(
     path: Annotated[Path | None, typer.Argument(help="A dataset to ingest first.")] = None,
-    stage: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A stage to compute. Repeatable.")
-    ] = None,
-    needed_by: Annotated[
-        str | None, typer.Option("--for", metavar="HEAD_OR_RUN", help="Compute its inputs.")
-    ] = None,
+    stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A stage to compute. Repeatable.")] = None,
+    needed_by: Annotated[str | None, typer.Option("--for", metavar="HEAD_OR_RUN", help="Compute its inputs.")] = None,
     assignments: Set = None,
     float32: Annotated[bool, typer.Option("--float32", help="No mixed precision.")] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Estimate time and disk; change nothing.")
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Estimate time and disk; change nothing.")] = False,
     device: Device = "auto",
     workers: Annotated[int | None, typer.Option(metavar="N", help="Start a local Dask cluster.")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join a Dask cluster.")] = None,
-    wait: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long to wait for its first worker.")
-    ] = 10,
+    wait: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for its first worker.")] = 10,
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
@@ -104,9 +86,7 @@ def extract(
 @app.command()
 def train_head(
     name: Annotated[str, typer.Argument(help="A head, such as egoadapt.")],
-    out: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="Default: a new folder under runs/.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="RUN", help="Default: a new folder under runs/.")] = None,
     assignments: Set = None,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings, in YAML or JSON.")] = None,
     seed: int = 0,
@@ -135,9 +115,7 @@ def train_head(
 def evaluate(
     run: Annotated[Path, typer.Argument(help="A folder made by train-head.")],
     split: str = "val",
-    predictions: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write id, label and score as CSV.")
-    ] = None,
+    predictions: Annotated[Path | None, typer.Option(metavar="FILE", help="Write id, label and score as CSV.")] = None,
     device: Device = "auto",
     skip_incomplete: Skip = False,
     cache: Cache = None,
@@ -169,9 +147,7 @@ def use(
 
 @app.command()
 def verify(
-    recompute: Annotated[
-        int, typer.Option(metavar="CLIPS", help="Also recompute this many, and compare.")
-    ] = 0,
+    recompute: Annotated[int, typer.Option(metavar="CLIPS", help="Also recompute this many, and compare.")] = 0,
     device: Device = "auto",
     cache: Cache = None,
     as_json: Json = False,
@@ -184,9 +160,7 @@ def verify(
 @app.command()
 def gc(
     delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False,
-    old_recipes: Annotated[
-        bool, typer.Option("--old-recipes", help="Also recipes that nothing uses.")
-    ] = False,
+    old_recipes: Annotated[bool, typer.Option("--old-recipes", help="Also recipes that nothing uses.")] = False,
     forget_missing_runs: Annotated[
         bool, typer.Option("--forget-missing-runs", help="Stop protecting runs that were deleted or moved.")
     ] = False,
@@ -194,9 +168,7 @@ def gc(
     as_json: Json = False,
 ) -> None:
     """List abandoned files and superseded entries."""
-    report = egocache.gc(
-        cache, delete=delete, old_recipes=old_recipes, forget_missing_runs=forget_missing_runs
-    )
+    report = egocache.gc(cache, delete=delete, old_recipes=old_recipes, forget_missing_runs=forget_missing_runs)
     _finish(report, as_json)
 
 

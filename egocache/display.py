@@ -45,9 +45,7 @@ def _dataset(clips: int, utterances: int, labelled: Mapping[str, int]) -> str:
 
 
 def _ingest(report: "IngestReport") -> None:
-    print(
-        f"Registered {_dataset(report.clips, report.utterances, report.labelled)}, with {report.boxes:,} boxes."
-    )
+    print(f"Registered {_dataset(report.clips, report.utterances, report.labelled)}, with {report.boxes:,} boxes.")
     if report.removed_clips:
         print(f"Removed {report.removed_clips:,} clips that are no longer in the dataset.")
     if report.dropped:
@@ -57,9 +55,7 @@ def _ingest(report: "IngestReport") -> None:
 
 
 def _extract(report: "ExtractReport") -> None:
-    print(
-        f"Computed {report.computed:,}, reused {report.reused:,}, failed {report.failed:,} (stage, clip) entries."
-    )
+    print(f"Computed {report.computed:,}, reused {report.reused:,}, failed {report.failed:,} (stage, clip) entries.")
     stages: dict[tuple[str, str], list[str]] = {}
     for failure in report.failures:
         stages.setdefault((failure["clip"], failure["cause"]), []).append(failure["stage"])
@@ -85,7 +81,7 @@ def _estimate(estimate: "Estimate") -> None:
 
 def _evaluation(result: "Evaluation") -> None:
     print(
-        f"{result.split}: mAP {_percent(result.map)}, accuracy {result.accuracy:.1f} on {result.utterances:,} utterances\n"
+        f"{result.split}: mAP {_percent(result.map)}, accuracy {result.accuracy:.1f}, {result.utterances:,} utterances"
     )
     rows = [
         (
@@ -143,9 +139,7 @@ def _status(status: "Status") -> None:
 def _verification(result: "Verification") -> None:
     for damage in result.damaged:
         print(f"Damaged: {damage.what}{f' of clip {damage.clip}' * bool(damage.clip)}: {damage.cause}")
-    print(
-        f"Checked {result.checked:,} entries, recomputed {result.recomputed:,}: {len(result.damaged):,} damaged."
-    )
+    print(f"Checked {result.checked:,} entries, recomputed {result.recomputed:,}: {len(result.damaged):,} damaged.")
     for mend in dict.fromkeys(damage.mend for damage in result.damaged):
         print(f"To repair: {mend}")
 

@@ -74,9 +74,7 @@ def extract(
 
         if workers is not None and (scheduler or workers < 1):
             raise InputError("Give either --workers N, with N at least 1, or --scheduler ADDRESS.")
-        engine = (
-            on_scheduler(scheduler, device, wait_s) if scheduler else on_local_cluster(workers or 1, device)
-        )
+        engine = on_scheduler(scheduler, device, wait_s) if scheduler else on_local_cluster(workers or 1, device)
     store = Store(_cache_path(cache))
     if path:
         ingest(path, cache=store.root)
@@ -95,8 +93,8 @@ def dry_run(
     device: str = "auto",
 ) -> "Estimate":
     """What `extract` would compute, and its time and disk. The cache is left as it is."""
+    from egocache.cache_schema.recipe import in_order
     from egocache.pipeline.estimate import estimate
-    from egocache.pipeline.graph import in_order
     from egocache.pipeline.ingest import refresh
     from egocache.pipeline.plan import Plan
     from egocache.pipeline.scratch import scratch_copy
@@ -129,9 +127,7 @@ def _recipes(
         settings = {key: value for key, value in settings.items() if "." in key}
         names += HEADS.find(str(needed_by)).Settings.parse(for_head, f"head '{needed_by}'").inputs().values()
     if not (names or recipes):
-        raise InputError(
-            "Say what to extract: --stage NAME (such as whisper), or --for HEAD (such as egoadapt)."
-        )
+        raise InputError("Say what to extract: --stage NAME (such as whisper), or --for HEAD (such as egoadapt).")
     pinned = [name for name in names if "@" in name and not name.endswith(".py")]
     recipes += [Cache(store.root).recipe(name) for name in pinned]
     return recipes + resolve([name for name in names if name not in pinned], settings, float32)
@@ -159,9 +155,7 @@ def train_head(
 
     opened = open(cache)
     run = train(head, opened, out, settings or {}, seed, device, skip_incomplete)
-    return Trained(
-        str(run.path), evaluate(run, opened, "val", device, skip_incomplete) if has_val(opened) else None
-    )
+    return Trained(str(run.path), evaluate(run, opened, "val", device, skip_incomplete) if has_val(opened) else None)
 
 
 def evaluate(
@@ -180,9 +174,7 @@ def evaluate(
     opened = Run(run)
     own_cache = opened.config.cache
     is_named = cache or os.environ.get("EGOCACHE_CACHE") or _cache_path(None).exists()
-    return evaluate(
-        opened, open(cache if is_named else own_cache), split, device, skip_incomplete, predictions
-    )
+    return evaluate(opened, open(cache if is_named else own_cache), split, device, skip_incomplete, predictions)
 
 
 def status(cache: Location | None = None) -> reporting.Status:
@@ -229,6 +221,4 @@ def gc(
         forget_missing_runs: stop protecting runs whose folders are no longer where they were trained.
     """
     store = Store(_cache_path(cache))
-    return garbage.collect(
-        store, remove=delete, old_recipes=old_recipes, forget_missing_runs=forget_missing_runs
-    )
+    return garbage.collect(store, remove=delete, old_recipes=old_recipes, forget_missing_runs=forget_missing_runs)

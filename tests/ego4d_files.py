@@ -135,8 +135,7 @@ def write_download(
     if sizes is not None:
         fields = ("display_resolution_width", "display_resolution_height")
         videos = [
-            {"video_uid": uid, "video_metadata": dict(zip(fields, size, strict=True))}
-            for uid, size in sizes.items()
+            {"video_uid": uid, "video_metadata": dict(zip(fields, size, strict=True))} for uid, size in sizes.items()
         ]
         (root / "ego4d.json").write_text(json.dumps({"videos": videos}))
     return root

@@ -91,9 +91,7 @@ def test_downscaled_boxes_say_so_on_full_size_video(tmp_path, folder, size, widt
     assert ego4d.read(tmp_path).clips[0].media.box_frame_width == width
 
 
-@pytest.mark.parametrize(
-    ("annotations", "videos"), [("annotations", "clips_540ss"), ("annotations_540ss", "clips")]
-)
+@pytest.mark.parametrize(("annotations", "videos"), [("annotations", "clips_540ss"), ("annotations_540ss", "clips")])
 @pytest.mark.parametrize(
     ("sizes", "cause"), [(None, "is absent"), ({"video-c": (None, None)}, "gives no size for video video-c")]
 )
@@ -180,9 +178,7 @@ def test_faulty_boxes(tmp_path):
         track([box(0, x=-5, y=-2.5), box(3, width=0), box(6, height=-1), box(299, x=1), box(300)]),
         track([box(299, x=2), box(3, x=3)], "track_1"),
     )
-    read, dropped = read_one(
-        tmp_path, frames=300, video_start_frame=900, persons=[one, person("", track([box(1)]))]
-    )
+    read, dropped = read_one(tmp_path, frames=300, video_start_frame=900, persons=[one, person("", track([box(1)]))])
     assert read.faces.people == ("1",)
     assert read.faces.time_ms.tolist() == [0, 100, 9967]
     assert read.faces.xywh.tolist() == [[-5, -2.5, 30, 40], [3, 20, 30, 40], [1, 20, 30, 40]]
@@ -216,9 +212,7 @@ def test_null_lists_give_an_empty_clip(tmp_path):
     ],
 )
 def test_a_damaged_file_is_named_with_the_place(tmp_path, damage, message):
-    write_download(
-        tmp_path, val=[clip("c", persons=[person("1", track([box(0)]))], talking=[talk("1", 0, 1)])]
-    )
+    write_download(tmp_path, val=[clip("c", persons=[person("1", track([box(0)]))], talking=[talk("1", 0, 1)])])
     file = tmp_path / "v2/annotations/av_val.json"
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(InputError, match=rf"av_val\.json .*{message}.*Download it again"):

@@ -52,16 +52,12 @@ class Boxes:
         is_first[1:] = (np.diff(index[order]) != 0) | (np.diff(time_ms[order]) != 0)
         kept = order[is_first]
         pixels = np.asarray(xywh, dtype=np.float64).reshape(-1, 4)[kept].round(2) + 0.0  # no -0.0
-        return cls(
-            tuple(people.tolist()), index[kept].astype(np.int32), time_ms[kept], pixels.astype(np.float32)
-        )
+        return cls(tuple(people.tolist()), index[kept].astype(np.int32), time_ms[kept], pixels.astype(np.float32))
 
     def __len__(self) -> int:
         return len(self.time_ms)
 
-    def at(
-        self, person: str, frames: npt.NDArray[np.int64], max_gap_s: float = MAX_GAP_S
-    ) -> npt.NDArray[np.float64]:
+    def at(self, person: str, frames: npt.NDArray[np.int64], max_gap_s: float = MAX_GAP_S) -> npt.NDArray[np.float64]:
         """A person's box at each frame, [frame, 4]; NaN where there is none.
 
         Boxes are interpolated across gaps of up to `max_gap_s`. Beside a longer gap, a box holds for its
@@ -79,9 +75,7 @@ class Boxes:
         is_near = np.abs(known_ms[nearest] - wanted_ms) <= math.ceil(500 / GRID_HZ)
         result[is_near] = known[nearest[is_near]]
         is_between = (known_ms[before] < wanted_ms) & (wanted_ms < known_ms[after])
-        is_bridged = is_between & (
-            known_ms[after] - known_ms[before] <= max_gap_s * 1000 + 1
-        )  # 1 ms of rounding
+        is_bridged = is_between & (known_ms[after] - known_ms[before] <= max_gap_s * 1000 + 1)  # 1 ms of rounding
         for axis in range(4):
             result[is_bridged, axis] = np.interp(wanted_ms[is_bridged], known_ms, known[:, axis])
         return result

@@ -76,9 +76,7 @@ class Cache:
     def read(self, stage: str, utterance_id: str) -> Features:
         """`stage` is a name, for its current recipe, or `name@key` for a particular one."""
         if utterance_id not in self._spans:
-            raise InputError(
-                f"{self.store.root} has no utterance '{utterance_id}'. See `cache.utterances.id`."
-            )
+            raise InputError(f"{self.store.root} has no utterance '{utterance_id}'. See `cache.utterances.id`.")
         return self.features(self.recipe(stage), *self._spans[utterance_id])
 
     def dataset(
@@ -130,9 +128,7 @@ class Cache:
     def gaps(self, recipe: Recipe, clip_ids: Iterable[str]) -> dict[str, str]:
         """The clips whose entry cannot be read, each with the reason."""
         standings = coverage(self.store, recipe, map(self.clip, clip_ids))
-        return {
-            clip: f"{found.condition}: {found.reason}" for clip, found in standings.items() if not found.group
-        }
+        return {clip: f"{found.condition}: {found.reason}" for clip, found in standings.items() if not found.group}
 
     def extract_command(self, stages: Iterable[str]) -> str:
         options = [word for stage in stages for word in ("--stage", stage)]
@@ -145,6 +141,8 @@ class Cache:
                 gaps = describe_gaps(recipe, self.gaps(recipe, [clip_id]))
                 raise NotExtractedError(f"{gaps} Run: {self.extract_command([recipe.name])}")
             try:
+                if (failure := self.store.failure(path.name)) and failure.damaged:
+                    raise DamagedError(failure.cause)
                 self._entries[recipe.key, clip_id] = Entry(path, recipe)
             except DamagedError as error:
                 raise DamagedError(

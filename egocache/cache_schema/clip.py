@@ -35,9 +35,7 @@ class Media(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def identity(self) -> str:
-        return digest_json(
-            [self.digest, self.offset_s, self.duration_s, self.from_first_frame, self.box_frame_width]
-        )
+        return digest_json([self.digest, self.offset_s, self.duration_s, self.from_first_frame, self.box_frame_width])
 
 
 @functools.lru_cache(maxsize=4096)

@@ -69,9 +69,7 @@ def _earlier_inputs(store: Store, recipe: Recipe, clips: dict[str, Clip], skip: 
         except DamagedError:
             continue
     reasons = {}
-    for entry in sorted(
-        earlier, key=lambda attributes: attributes["created"]
-    ):  # the latest has the last word
+    for entry in sorted(earlier, key=lambda attributes: attributes["created"]):  # the latest has the last word
         if clip := clips.get(entry["clip"]):
             changed = [facet for facet, digest in entry["inputs"].items() if clip.facets[facet] != digest]
             reasons[clip.id] = " and ".join(_FACET_WORDS.get(facet, facet) for facet in changed) + " changed"

@@ -149,9 +149,7 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
             ids=[example.id for example in examples],
             labels=torch.tensor([np.nan if label is None else float(label) for *_, label in examples]),
             frames=_mask([len(span) for span in frames]),
-            streams={
-                name: _pad([item.features[name] for item in items], frames) for name in items[0].features
-            },
+            streams={name: _pad([item.features[name] for item in items], frames) for name in items[0].features},
         )
 
 

@@ -45,9 +45,7 @@ class EntryWriter:
         if recipe.tracks == "person":
             self._writer.add("track_speaker", TEXT, ["tracks"], tracks)
         else:
-            for position, (name, dtype) in enumerate(
-                zip(Span._fields, (TEXT, "int64", "int64"), strict=True)
-            ):
+            for position, (name, dtype) in enumerate(zip(Span._fields, (TEXT, "int64", "int64"), strict=True)):
                 self._writer.add(f"track_{name}", dtype, ["tracks"], [span[position] for span in tracks])
 
     def blank(self, count: int) -> dict[str, Array]:
@@ -111,9 +109,7 @@ class Entry:
         """An utterance's rows, in order of time: its own track, or its speaker's while it lasts."""
         track = self._track_index.get(span if self.recipe.tracks == "utterance" else span.speaker)
         if track is None:
-            raise NotExtractedError(
-                f"{self.recipe.name} does not cover speaker {span.speaker}; see its settings."
-            )
+            raise NotExtractedError(f"{self.recipe.name} does not cover speaker {span.speaker}; see its settings.")
         start, stop = self._track_starts[track : track + 2]
         if self.recipe.tracks == "person":
             frames = frames_of(span.start_ms, span.end_ms)

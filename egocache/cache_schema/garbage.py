@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from egocache.cache_schema.cache import Cache
-from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.sealed import read_attributes, write_group
 from egocache.cache_schema.store import Store, subgroups
 from egocache.support.digests import digest_json
@@ -31,14 +31,12 @@ class GarbageReport:
 
 def protect(cache: Cache, run: Path, recipes: Sequence[Recipe]) -> None:
     """Make a run known, so that the entries of its recipes are kept."""
-    lineage = {ancestor.key: ancestor for recipe in recipes for ancestor in recipe.lineage}
+    lineage = in_order(recipes)
     clips = cache.catalog.clips.keys()
     record = {
         "path": str(run.absolute()),
-        "recipes": sorted(lineage),
-        "entries": [
-            recipe.entry_key(cache.clip(clip).facets) for recipe in lineage.values() for clip in clips
-        ],
+        "recipes": sorted(recipe.key for recipe in lineage),
+        "entries": [recipe.entry_key(cache.clip(clip).facets) for recipe in lineage for clip in clips],
     }
     with suppress(OSError), cache.store.lock():  # a read-only cache cannot be collected either
         cache.store.ensure_group(cache.store.runs)
@@ -52,9 +50,7 @@ def collect(store: Store, *, remove: bool, old_recipes: bool, forget_missing_run
         found = [(path, "abandoned temporary files") for path, is_live in workspaces.items() if not is_live]
         if not any(workspaces.values()):
             found += _unused(Cache(store.root), old_recipes, forget_missing_runs)
-        items = [
-            Garbage(str(path.relative_to(store.root)), reason, _size_bytes(path)) for path, reason in found
-        ]
+        items = [Garbage(str(path.relative_to(store.root)), reason, _size_bytes(path)) for path, reason in found]
         for path, _ in found if remove else ():
             # Renamed first, so that an interruption leaves no half entry in view.
             shutil.rmtree(path.rename(store.work / uuid.uuid4().hex))
@@ -67,7 +63,7 @@ def collect(store: Store, *, remove: bool, old_recipes: bool, forget_missing_run
 def _unused(cache: Cache, old_recipes: bool, forget_missing_runs: bool) -> Iterator[tuple[Path, str]]:
     store = cache.store
     kept_entries: set[str] = set()
-    kept_recipes = {ancestor.key for stage in cache.current for ancestor in cache.recipe(stage).lineage}
+    kept_recipes = {recipe.key for recipe in in_order(map(cache.recipe, cache.stages))}
     for path in subgroups(store.runs):
         run = read_attributes(path) if any(path.glob("*.json")) else None
         if run is None or (forget_missing_runs and not Path(run["path"]).exists()):

@@ -46,9 +46,7 @@ def find_damage(store: Store) -> tuple[int, list[Damage]]:
             recipe = store.read_recipe(folder)
             owners = {recipe.entry_key(clip.facets): clip.id for clip in clips}
         except DamagedError as error:
-            damage.append(
-                Damage(str(folder), stage, "", str(error), "Repeat the extract command that made it")
-            )
+            damage.append(Damage(str(folder), stage, "", str(error), "Repeat the extract command that made it"))
         for path in subgroups(folder):
             unused = command("gc", "--delete", "--cache", store.root)
             groups[path] = stage, owners.get(path.name, ""), mend if path.name in owners else unused

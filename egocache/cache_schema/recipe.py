@@ -1,6 +1,6 @@
 """Recipes: everything but the clip that decides a stage's output. The key is the content."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Literal
 
@@ -68,8 +68,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     @property
     def lineage(self) -> list["Recipe"]:
         """This recipe and all that it builds on, upstream first."""
-        recipes = [ancestor for parent in self.upstream.values() for ancestor in parent.lineage]
-        return list({recipe.key: recipe for recipe in [*recipes, self]}.values())
+        return [*in_order(self.upstream.values()), self]
 
     @cached_property
     def _all_reads(self) -> set[Facet]:
@@ -99,3 +98,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         for name in sorted(self.upstream.keys() & other.upstream.keys()):
             changes += self.upstream[name].changes_from(other.upstream[name])
         return changes
+
+
+def in_order(recipes: Iterable[Recipe]) -> list[Recipe]:
+    """The recipes and all that they build on, each once, upstream first."""
+    return list({ancestor.key: ancestor for recipe in recipes for ancestor in recipe.lineage}.values())

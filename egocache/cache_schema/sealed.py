@@ -60,9 +60,7 @@ class SealedWriter:
         self.path = path
         self._arrays: dict[str, _GrowingArray] = {}
 
-    def declare(
-        self, name: str, dtype: str, dimensions: Sequence[str], row_shape: Sequence[int] = ()
-    ) -> None:
+    def declare(self, name: str, dtype: str, dimensions: Sequence[str], row_shape: Sequence[int] = ()) -> None:
         (self.path / name).mkdir()
         self._arrays[name] = _GrowingArray(dtype, tuple(row_shape), tuple(dimensions))
 
@@ -72,9 +70,7 @@ class SealedWriter:
         if not len(rows):
             return
         if rows.shape[1:] != array.row_shape:
-            raise ValueError(
-                f"'{name}' was declared with rows of shape {array.row_shape}, not {rows.shape[1:]}"
-            )
+            raise ValueError(f"'{name}' was declared with rows of shape {array.row_shape}, not {rows.shape[1:]}")
         array.length += len(rows)
         if array.dtype == TEXT:
             array.texts.extend(rows.ravel())

@@ -42,10 +42,7 @@ class Status:
 def status(cache: Cache) -> Status:
     catalog = cache.catalog
     labelled = Counter(
-        clip.split
-        for clip in catalog.clips.values()
-        for u in catalog.utterances[clip.id]
-        if u.label is not None
+        clip.split for clip in catalog.clips.values() for u in catalog.utterances[clip.id] if u.label is not None
     )
     recipes = [_status_of(cache, cache.store.read_recipe(path)) for path in cache.store.recipe_paths()]
     return Status(
@@ -60,9 +57,7 @@ def status(cache: Cache) -> Status:
 def _status_of(cache: Cache, recipe: Recipe) -> RecipeStatus:
     standings = coverage(cache.store, recipe, map(cache.clip, cache.catalog.clips))
     ready = {clip: found.group for clip, found in standings.items() if found.group}
-    steps, present = (
-        sum(group.attributes[name] for group in ready.values()) for name in ("steps", "present_steps")
-    )
+    steps, present = (sum(group.attributes[name] for group in ready.values()) for name in ("steps", "present_steps"))
     return RecipeStatus(
         stage=recipe.stage,
         recipe=recipe.name,
@@ -73,7 +68,5 @@ def _status_of(cache: Cache, recipe: Recipe) -> RecipeStatus:
         size_bytes=sum({group.path: group.size_bytes for group in ready.values()}.values()),
         present_share=present / steps if steps else None,
         problems=[Problem(clip, s.condition, s.reason) for clip, s in standings.items() if not s.group],
-        warnings=[
-            f"clip {clip}: {text}" for clip, group in ready.items() for text in group.attributes["warnings"]
-        ],
+        warnings=[f"clip {clip}: {text}" for clip, group in ready.items() for text in group.attributes["warnings"]],
     )

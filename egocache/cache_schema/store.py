@@ -78,9 +78,7 @@ class Store:
                 )
             return msgspec.convert(stored, State)
         except (KeyError, TypeError, msgspec.ValidationError) as error:
-            raise DamagedError(
-                f"{self.root / METADATA} is damaged ({error}). Restore it from a copy."
-            ) from None
+            raise DamagedError(f"{self.root / METADATA} is damaged ({error}). Restore it from a copy.") from None
 
     @contextmanager
     def changing_state(self) -> Iterator[State]:

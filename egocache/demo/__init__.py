@@ -17,7 +17,7 @@ SAMPLE = Path(__file__).parent / "sample"
 
 # Exact Whisper and CLIP on every frame would take a quarter of an hour on two cores without bfloat16.
 QUICK = {"whisper.padding_stride": 24, "clip.frame_stride": 8}
-POSE = {"pose": "landmark-pose"}
+POSE: dict[str, object] = {"pose": "landmark-pose"}
 _HEADS: dict[str, tuple[str, dict[str, object]]] = {
     "audio and video": ("run", POSE),
     "audio only": ("run-audio-only", {"visual": False}),
@@ -40,16 +40,12 @@ def run_demo(out: Path, device: str = "auto") -> DemoReport:
     shutil.copytree(SAMPLE, data, dirs_exist_ok=True, copy_function=shutil.copyfile)
 
     log.info("Extracting features from the synthetic sample, with quick settings: %s", QUICK)
-    report = workflows.extract(
-        data, needed_by="egoadapt", settings={**QUICK, **POSE}, cache=cache, device=device
-    )
+    report = workflows.extract(data, needed_by="egoadapt", settings={**QUICK, **POSE}, cache=cache, device=device)
     if report.failed:
         raise EgocacheError(f"The sample could not be extracted: {report.failures[0]['cause']}")
     heads = {}
     for name, (folder, settings) in _HEADS.items():
-        trained = workflows.train_head(
-            "egoadapt", out=out / folder, settings=settings, cache=cache, device=device
-        )
+        trained = workflows.train_head("egoadapt", out=out / folder, settings=settings, cache=cache, device=device)
         assert trained.val
         heads[name] = trained.val
     return DemoReport(synthetic=True, cache=str(cache), heads=heads)
@@ -58,7 +54,6 @@ def run_demo(out: Path, device: str = "auto") -> DemoReport:
 def _holds_only_the_sample(data: Path) -> bool:
     """An interrupted copy of the sample counts; a file of the user's never does."""
     return all(
-        (original := SAMPLE / path.relative_to(data)).is_file()
-        and original.read_bytes().startswith(path.read_bytes())
+        (original := SAMPLE / path.relative_to(data)).is_file() and original.read_bytes().startswith(path.read_bytes())
         for path in visible_files(data)
     )

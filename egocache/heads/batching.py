@@ -12,14 +12,10 @@ _POOL_BATCHES = 16  # utterances are sorted within pools this large: little padd
 _MAX_PADDED_FRAMES = 8192  # long utterances get smaller batches
 
 
-def bucket(
-    lengths: Sequence[int], batch_size: int, rng: np.random.Generator | None = None
-) -> list[list[int]]:
+def bucket(lengths: Sequence[int], batch_size: int, rng: np.random.Generator | None = None) -> list[list[int]]:
     """Every index once. With `rng` the batches are random; without, they are in order of length."""
     order = list(range(len(lengths))) if rng is None else rng.permutation(len(lengths)).tolist()
-    pool_size = (
-        len(order) if rng is None else min(batch_size * _POOL_BATCHES, max(len(order) // 4, batch_size))
-    )
+    pool_size = len(order) if rng is None else min(batch_size * _POOL_BATCHES, max(len(order) // 4, batch_size))
     pool_size += -pool_size % batch_size
     batches: list[list[int]] = []
     for start in range(0, len(order), pool_size):

@@ -96,9 +96,7 @@ def evaluate(
                 )
     if predictions:
         headline = [
-            (e, score)
-            for e, score, known in zip(data.examples, utterance_scores, is_known, strict=True)
-            if known
+            (e, score) for e, score, known in zip(data.examples, utterance_scores, is_known, strict=True) if known
         ]
         _write_predictions(Path(predictions), headline)
     return Evaluation(
@@ -128,9 +126,7 @@ def _write_predictions(path: Path, rows: list[tuple[Example, float]]) -> None:
     writer = csv.writer(text)
     writer.writerow(["id", "label", "score"])
     for example, score in rows:
-        is_formula = example.id.startswith(
-            ("=", "+", "-", "@")
-        )  # an apostrophe keeps it text in a spreadsheet
+        is_formula = example.id.startswith(("=", "+", "-", "@"))  # an apostrophe keeps it text in a spreadsheet
         writer.writerow(["'" * is_formula + example.id, example.label, float(score)])
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, text.getvalue().encode())

@@ -32,9 +32,7 @@ class Input:
 
 class HeadSettings(Settings):
     epochs: int = Field(40, ge=1)
-    patience: int = Field(
-        10, ge=1, description="Stop after this many epochs with no gain on the tuning split"
-    )
+    patience: int = Field(10, ge=1, description="Stop after this many epochs with no gain on the tuning split")
     batch_size: int = Field(16, ge=1)
     learning_rate: float = Field(3e-4, gt=0)
     weight_decay: float = Field(0.01, ge=0)

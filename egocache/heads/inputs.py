@@ -9,14 +9,10 @@ from egocache.support.errors import InputError, NotExtractedError
 from egocache.support.settings import as_options, command
 
 
-def find_recipes(
-    cache: Cache, head: str, settings: HeadSettings, given: Mapping[str, object]
-) -> dict[str, Recipe]:
+def find_recipes(cache: Cache, head: str, settings: HeadSettings, given: Mapping[str, object]) -> dict[str, Recipe]:
     """The recipe for each role. `given` is what the user set, which a suggested command repeats."""
     inputs = settings.inputs()
-    absent = {
-        role: stage for role, stage in inputs.items() if "@" not in stage and stage not in cache.current
-    }
+    absent = {role: stage for role, stage in inputs.items() if "@" not in stage and stage not in cache.current}
     if not absent:
         return {role: cache.recipe(stage) for role, stage in inputs.items()}
 

@@ -101,9 +101,7 @@ def _save(
     write_tensors(run.checkpoint, tensors, history)
 
 
-def _restore(
-    run: Run, scorer: Scorer, optimiser: torch.optim.Optimizer
-) -> tuple[dict[str, Tensor], list[Record]]:
+def _restore(run: Run, scorer: Scorer, optimiser: torch.optim.Optimizer) -> tuple[dict[str, Tensor], list[Record]]:
     tensors, history = read_tensors(run.checkpoint)
     parts: dict[str, dict[str, Tensor]] = {}
     for key, tensor in tensors.items():
@@ -111,7 +109,5 @@ def _restore(
         parts.setdefault(part, {})[name] = tensor
     scorer.load_state_dict(parts.pop("last"))
     best = parts.pop("best")
-    optimiser.load_state_dict(
-        optimiser.state_dict() | {"state": {int(i): state for i, state in parts.items()}}
-    )
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": {int(i): state for i, state in parts.items()}})
     return best, history

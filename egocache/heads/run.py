@@ -49,14 +49,10 @@ class Run:
     @property
     def config(self) -> Config:
         if not self.exists:
-            raise InputError(
-                f"{self.path} is not a run: it has no config.json. Name a folder made by train-head."
-            )
+            raise InputError(f"{self.path} is not a run: it has no config.json. Name a folder made by train-head.")
         stored = self._read("config", dict[str, Any])
         if isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
-            raise InputError(
-                f"{self.path} has run format {stored['format']}, newer than {FORMAT}. Upgrade egocache."
-            )
+            raise InputError(f"{self.path} has run format {stored['format']}, newer than {FORMAT}. Upgrade egocache.")
         return self._read("config", Config)
 
     @property
@@ -72,9 +68,7 @@ class Run:
         try:
             return msgspec.json.decode((self.path / f"{name}.json").read_bytes(), type=kind)
         except (OSError, msgspec.DecodeError) as error:
-            raise InputError(
-                f"{self.path / name}.json is not part of a whole run ({error}). Restore it."
-            ) from None
+            raise InputError(f"{self.path / name}.json is not part of a whole run ({error}). Restore it.") from None
 
     def resume_command(self) -> str:
         config = self.config
@@ -97,16 +91,12 @@ class Run:
     def load(self) -> Scorer:
         config = self.config
         if not self.weights.exists():
-            raise InputError(
-                f"{self.path} has not finished training. Resume it with: {self.resume_command()}"
-            )
+            raise InputError(f"{self.path} has not finished training. Resume it with: {self.resume_command()}")
         scorer = Scorer(config.head, config.settings, self.recipes)
         try:
             scorer.load_state_dict(read_tensors(self.weights)[0])
         except RuntimeError as error:
-            raise InputError(
-                f"{self.weights} does not fit head '{config.head}' as it is now: {error}"
-            ) from None
+            raise InputError(f"{self.weights} does not fit head '{config.head}' as it is now: {error}") from None
         return scorer
 
 

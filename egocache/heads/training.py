@@ -118,10 +118,6 @@ def _check_folder(run: Run, config: Config) -> None:
         stored, wanted = (msgspec.structs.asdict(each) | each.settings for each in (run.config, config))
         names = [name for name in wanted if name not in ("cache", "settings", "skip_incomplete")]
         if differing := [name for name in names if stored.get(name) != wanted[name]]:
-            raise InputError(
-                f"{run.path} holds a run with other {', '.join(differing)}. Choose another --out."
-            )
-    elif run.path.exists() and (
-        run.path.is_file() or any(not p.name.startswith(".") for p in run.path.iterdir())
-    ):
+            raise InputError(f"{run.path} holds a run with other {', '.join(differing)}. Choose another --out.")
+    elif run.path.exists() and (run.path.is_file() or any(not p.name.startswith(".") for p in run.path.iterdir())):
         raise InputError(f"{run.path} exists and is not a run. Choose a new or empty folder for --out.")

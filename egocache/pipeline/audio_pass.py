@@ -63,14 +63,10 @@ def run(tasks: Sequence[Task]) -> None:
                 _encode(task, own, track_of, share_per_window=1 / len(windows))
     if media and unheard_s > 0.1:
         for task in tasks:
-            task.warnings.append(
-                f"{media.path} has no sound for {unheard_s:.1f} s of speech; those steps are masked"
-            )
+            task.warnings.append(f"{media.path} has no sound for {unheard_s:.1f} s of speech; those steps are masked")
 
 
-def _encode(
-    task: Task, pairs: list[tuple[Window, Sound]], track_of: dict[Span, int], share_per_window: float
-) -> None:
+def _encode(task: Task, pairs: list[tuple[Window, Sound]], track_of: dict[Span, int], share_per_window: float) -> None:
     stage = cast(AudioStage, task.loaded.stage)
     audible = [Speech(window.span, sound.waveform) for window, sound in pairs if sound.heard.any()]
 

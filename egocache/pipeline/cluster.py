@@ -24,9 +24,7 @@ _CONNECT_TIMEOUT_S = 5
 
 
 def on_local_cluster(workers: int, device: str) -> Engine:
-    def engine(
-        store: Store, plan: Plan, _: Callable[[Job, float], None]
-    ) -> Iterator[tuple[Job, list[Outcome]]]:
+    def engine(store: Store, plan: Plan, _: Callable[[Job, float], None]) -> Iterator[tuple[Job, list[Outcome]]]:
         devices = _devices(workers, device)
         with local_client(len(devices)) as client:
             log.info("Started %d workers on %s", len(devices), ", ".join(dict.fromkeys(devices)))
@@ -36,15 +34,11 @@ def on_local_cluster(workers: int, device: str) -> Engine:
 
 
 def on_scheduler(address: str, device: str, wait_s: float) -> Engine:
-    def engine(
-        store: Store, plan: Plan, _: Callable[[Job, float], None]
-    ) -> Iterator[tuple[Job, list[Outcome]]]:
+    def engine(store: Store, plan: Plan, _: Callable[[Job, float], None]) -> Iterator[tuple[Job, list[Outcome]]]:
         try:
             client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
         except (OSError, ValueError) as error:
-            raise InputError(
-                f"No Dask scheduler answers at {address} ({error}). Check the address and port."
-            ) from None
+            raise InputError(f"No Dask scheduler answers at {address} ({error}). Check the address and port.") from None
         with client:
             try:
                 client.wait_for_workers(1, timeout=wait_s)

@@ -4,10 +4,9 @@ import time
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.store import Store
 from egocache.pipeline.clip_data import ClipData
-from egocache.pipeline.graph import in_order
 from egocache.pipeline.plan import Job, Plan
 from egocache.pipeline.stage import AudioStage, FaceStage, Stage
 
@@ -104,8 +103,6 @@ def _sample(job: Job, stages: dict[str, Stage], store: Store) -> Job:
     sample = replace(job, recipes=in_order(job.recipes))
     for count in range(1, len(job.utterances) + 1):
         sample = replace(sample, utterances=job.utterances[:count])
-        if sample.speech_s >= _SAMPLE_SPEECH_S and all(
-            _work(stages[r.key], r, sample, store) for r in job.recipes
-        ):
+        if sample.speech_s >= _SAMPLE_SPEECH_S and all(_work(stages[r.key], r, sample, store) for r in job.recipes):
             break
     return sample

@@ -11,9 +11,8 @@ from filelock import Timeout
 from rich.filesize import decimal
 
 from egocache.cache_schema.catalog import Catalog, record_media
-from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.store import Store
-from egocache.pipeline.graph import in_order
 from egocache.pipeline.ingest import refresh
 from egocache.pipeline.plan import Job, Outcome, Plan
 from egocache.support.errors import EgocacheError
@@ -68,18 +67,14 @@ def extract(store: Store, recipes: Sequence[Recipe], engine: Engine) -> ExtractR
         computed=counts["computed"],
         reused=counts["reused"] + plan.reused,
         failed=counts["failed"],
-        failures=[
-            {"stage": o.stage, "clip": o.clip, "cause": o.cause} for o in outcomes if o.result == "failed"
-        ],
+        failures=[{"stage": o.stage, "clip": o.clip, "cause": o.cause} for o in outcomes if o.result == "failed"],
         warnings=list(warnings),
         recipes=[recipe.name for recipe in recipes],
     )
 
 
 def in_process(device: str) -> Engine:
-    def engine(
-        store: Store, plan: Plan, advance: Callable[[Job, float], None]
-    ) -> Iterator[tuple[Job, list[Outcome]]]:
+    def engine(store: Store, plan: Plan, advance: Callable[[Job, float], None]) -> Iterator[tuple[Job, list[Outcome]]]:
         from egocache.pipeline.job import run_job  # these import torch, which a run with no work does without
         from egocache.pipeline.worker import Worker
 
@@ -99,9 +94,7 @@ def in_process(device: str) -> Engine:
 
 def _fresh_catalog(store: Store, workspace: Path) -> Catalog:
     catalog = Catalog.read(store, store.state().catalog)
-    touched = {
-        clip.id: clip for clip in refresh(list(catalog.clips.values())) if clip != catalog.clips[clip.id]
-    }
+    touched = {clip.id: clip for clip in refresh(list(catalog.clips.values())) if clip != catalog.clips[clip.id]}
     if touched:
         record_media(store, workspace, touched)
         catalog.clips |= touched

@@ -81,9 +81,7 @@ def run(tasks: Sequence[Task]) -> None:
             task.on_progress(len(rows) / len(own.frame))
 
     for task, counts in zip(tasks, lost, strict=True):
-        task.warnings += [
-            f"{count:,} face boxes {why}; those frames are masked" for why, count in counts.items()
-        ]
+        task.warnings += [f"{count:,} face boxes {why}; those frames are masked" for why, count in counts.items()]
 
 
 def _decode(
@@ -125,9 +123,7 @@ def _decode(
     yield from chunks_until(end)
 
 
-def _encode(
-    task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, Steps]
-) -> Steps:
+def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, Steps]) -> Steps:
     stage = cast(FaceStage, task.loaded.stage)
     steps = Steps(
         track=wanted.track[rows.start : rows.stop],

@@ -44,9 +44,7 @@ class Face:
         left, top = centre_x - side / 2 - self.patch_origin[0], centre_y - side / 2 - self.patch_origin[1]
         hull = math.floor(left), math.floor(top), math.ceil(left + side) + 1, math.ceil(top + side) + 1
         left, top = left - hull[0], top - hull[1]
-        return self.patch.crop(hull).resize(
-            (size_px, size_px), resample, (left, top, left + side, top + side)
-        )
+        return self.patch.crop(hull).resize((size_px, size_px), resample, (left, top, left + side, top + side))
 
 
 def crop_all(faces: Sequence[Face], squares: Floats, size_px: int, resample: Image.Resampling) -> Picture:

@@ -21,9 +21,7 @@ def resolve(references: Iterable[str], settings: Mapping[str, object], float32: 
     for dotted, value in settings.items():
         name, dot, key = dotted.partition(".")
         if not dot:
-            raise InputError(
-                f"--set {dotted}={value}: name the stage too, as in --set STAGE.{dotted}={value}."
-            )
+            raise InputError(f"--set {dotted}={value}: name the stage too, as in --set STAGE.{dotted}={value}.")
         by_stage.setdefault(name, {})[key] = value
 
     references = list(references)
@@ -67,11 +65,6 @@ def build(recipe: Recipe) -> Stage:
             f"Restore what changed, or extract '{recipe.stage}' afresh and train on that."
         )
     return stage
-
-
-def in_order(recipes: Iterable[Recipe]) -> list[Recipe]:
-    """The recipes and all that they build on, each once, upstream first."""
-    return list({ancestor.key: ancestor for recipe in recipes for ancestor in recipe.lineage}.values())
 
 
 def _describe(name: str, own_file: str | None, stage: Stage, upstream: dict[str, Recipe]) -> Recipe:

@@ -41,9 +41,7 @@ def ingest(store: Store, paths: Iterable[Path], replace: bool) -> IngestReport:
         added = [_register(store, workspace, reading, known, dropped) for reading in readings]
         with store.changing_state() as state:
             catalog = _read_catalog(store)
-            removed = sum(
-                _merge(catalog, str(r.root), new, replace) for r, new in zip(readings, added, strict=True)
-            )
+            removed = sum(_merge(catalog, str(r.root), new, replace) for r, new in zip(readings, added, strict=True))
             state.catalog = catalog.write(store, workspace)
 
     clips = [pair for new in added for pair in new]
@@ -62,8 +60,8 @@ def refresh(clips: Sequence[Clip]) -> list[Clip]:
     """The clips, with digests of their media as it is now. Only new and touched files are read."""
     by_file: dict[str | None, list[Clip]] = {}
     for clip in clips:
-        by_file.setdefault(clip.media and clip.media.path, []).append(clip)
-    refreshed = {}
+        by_file.setdefault(clip.media.path if clip.media else None, []).append(clip)
+    refreshed: dict[str, Clip] = {}
     pool = ThreadPoolExecutor(4)
     try:
         with progress("Reading media", len(by_file), "files") as advance:
@@ -93,9 +91,7 @@ def _read_catalog(store: Store) -> Catalog:
     try:
         return Catalog.read(store, key)
     except DamagedError:
-        log.warning(
-            "The catalog is damaged, so it starts afresh. Ingest each of this cache's datasets again."
-        )
+        log.warning("The catalog is damaged, so it starts afresh. Ingest each of this cache's datasets again.")
         return Catalog()
 
 
@@ -124,11 +120,11 @@ def _register(
 def _describe(source: SourceClip, root: str, earlier: Clip | None) -> Clip:
     media = None
     if source.media:
-        media = Media(**vars(source.media) | {"path": str(source.media.path)})
+        media = msgspec.convert(vars(source.media) | {"path": str(source.media.path)}, Media)
         if earlier and earlier.media and earlier.media.digest:
             if earlier.media.path == media.path:
                 media = msgspec.structs.replace(media, digest=earlier.media.digest, stamp=earlier.media.stamp)
-            elif not source.media.path.exists() and _is_same_file(earlier, source, root):
+            elif not source.media.path.exists() and _is_same_file(earlier.media, earlier.source, media, root):
                 media = earlier.media  # deleting a video after extraction must not orphan its features
     return Clip(
         id=source.id,
@@ -141,11 +137,10 @@ def _describe(source: SourceClip, root: str, earlier: Clip | None) -> Clip:
     )
 
 
-def _is_same_file(earlier: Clip, source: SourceClip, root: str) -> bool:
-    """Whether an absent file is the one seen before. Ego4D's ids name content, whichever form was downloaded."""
-    assert earlier.media and source.media
-    moved = os.path.relpath(earlier.media.path, earlier.source) == os.path.relpath(source.media.path, root)
-    return source.media.from_first_frame or (moved and not Path(earlier.source).exists())
+def _is_same_file(earlier: Media, earlier_root: str, absent: Media, root: str) -> bool:
+    """Ego4D's ids name content, whichever form was downloaded. Tables must have moved as a whole."""
+    has_same_name = os.path.relpath(earlier.path, earlier_root) == os.path.relpath(absent.path, root)
+    return absent.from_first_frame or (has_same_name and not Path(earlier_root).exists())
 
 
 def _merge(catalog: Catalog, root: str, new: Iterable[tuple[Clip, list[Utterance]]], replace: bool) -> int:

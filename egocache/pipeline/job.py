@@ -59,9 +59,7 @@ def _next_pass(pending: list[LoadedStage], failed: set[str]) -> list[LoadedStage
     return group
 
 
-def _attempt(
-    store: Store, job: Job, group: list[LoadedStage], on_progress: Callable[[float], None]
-) -> list[Outcome]:
+def _attempt(store: Store, job: Job, group: list[LoadedStage], on_progress: Callable[[float], None]) -> list[Outcome]:
     try:
         with store.workspace() as workspace:
             return _run_pass(store, workspace, job, group, on_progress)

@@ -44,9 +44,7 @@ class Job:
     def size_bytes(self, recipe: Recipe) -> int:
         """About how large the entry will be."""
         spans = [
-            u.span
-            for u in self.utterances
-            if recipe.settings.get("wearer", True) or u.span.speaker != self.clip.wearer
+            u.span for u in self.utterances if recipe.settings.get("wearer", True) or u.span.speaker != self.clip.wearer
         ]
         steps = sum((span.end_ms - span.start_ms) / 1000 * (recipe.rate_hz or 0) + 1 for span in spans)
         step_bytes = sum(
@@ -93,6 +91,4 @@ def _check_inputs(catalog: Catalog, recipes: Sequence[Recipe]) -> None:
         raise InputError("The cache has no clips. Name a dataset: egocache extract DATA ...")
     for recipe in recipes:
         if "media" in recipe.reads and not any(clip.media for clip in clips):
-            raise InputError(
-                f"Stage '{recipe.stage}' needs media, and no clip has any. Add it, and ingest again."
-            )
+            raise InputError(f"Stage '{recipe.stage}' needs media, and no clip has any. Add it, and ingest again.")

@@ -6,7 +6,7 @@ from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.coverage import entry_path, standing
 from egocache.cache_schema.entry import Entry
 from egocache.cache_schema.integrity import Damage, mark_damaged
-from egocache.pipeline.graph import in_order
+from egocache.cache_schema.recipe import in_order
 from egocache.pipeline.job import run_job
 from egocache.pipeline.plan import Job
 from egocache.pipeline.scratch import scratch_copy
@@ -33,19 +33,13 @@ def recheck(cache: Cache, clip_count: int, device: str) -> tuple[int, list[Damag
         for job in jobs:
             for outcome in run_job(scratch, worker, job, lambda _: None):
                 if outcome.result == "failed":
-                    raise EgocacheError(
-                        f"Cannot recompute {outcome.stage} of clip {outcome.clip}: {outcome.cause}"
-                    )
+                    raise EgocacheError(f"Cannot recompute {outcome.stage} of clip {outcome.clip}: {outcome.cause}")
             for recipe in job.recipes:
                 path = entry_path(cache.store, recipe, job.clip)
-                if cause := _difference(
-                    Entry(path, recipe), Entry(entry_path(scratch, recipe, job.clip), recipe)
-                ):
+                if cause := _difference(Entry(path, recipe), Entry(entry_path(scratch, recipe, job.clip), recipe)):
                     mark_damaged(cache.store, path, job.clip.id, cause)
                     damage.append(
-                        Damage(
-                            str(path), recipe.stage, job.clip.id, cause, cache.extract_command([recipe.name])
-                        )
+                        Damage(str(path), recipe.stage, job.clip.id, cause, cache.extract_command([recipe.name]))
                     )
             advance(1)
     return sum(len(job.recipes) for job in jobs), damage
@@ -63,11 +57,7 @@ def _difference(stored_entry: Entry, fresh_entry: Entry) -> str | None:
     old, new = (steps.columns["values"][both].reshape(both.sum(), -1) for steps in (stored, fresh))
     if old.dtype.kind != "f":
         return None if np.array_equal(old, new) else "recomputing gives other values"
-    distance, size = (
-        np.linalg.norm(rows, axis=1).mean() for rows in (old.astype(float) - new, new.astype(float))
-    )
+    distance, size = (np.linalg.norm(rows, axis=1).mean() for rows in (old.astype(float) - new, new.astype(float)))
     return (
-        f"recomputed values differ by {distance / (size or 1):.0%}"
-        if distance > _MEAN_RELATIVE_ERROR * size
-        else None
+        f"recomputed values differ by {distance / (size or 1):.0%}" if distance > _MEAN_RELATIVE_ERROR * size else None
     )

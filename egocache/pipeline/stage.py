@@ -56,9 +56,7 @@ class Stage(ABC):
 
 
 class FaceSettings(Settings):
-    max_gap_s: float = Field(
-        MAX_GAP_S, ge=0, description="Boxes are interpolated across gaps up to this long"
-    )
+    max_gap_s: float = Field(MAX_GAP_S, ge=0, description="Boxes are interpolated across gaps up to this long")
 
 
 class FaceStage(Stage):

@@ -37,9 +37,7 @@ class LoadedStage:
                 if stop - start == 1:
                     raise
                 self.batch_size = (stop - start) // 2
-                log.warning(
-                    "%s ran out of GPU memory; its batch is now %d", self.recipe.stage, self.batch_size
-                )
+                log.warning("%s ran out of GPU memory; its batch is now %d", self.recipe.stage, self.batch_size)
         return results
 
 
@@ -57,7 +55,5 @@ class Worker:
                 runtime = Runtime(self.device, fastest_dtype(self.device) if is_mixed else torch.float32)
                 stage = build(recipe)
                 stage.load(runtime)
-                self._loaded[recipe.key] = LoadedStage(
-                    recipe, stage, runtime, stage.batch_sizes[self.device.type]
-                )
+                self._loaded[recipe.key] = LoadedStage(recipe, stage, runtime, stage.batch_sizes[self.device.type])
         return [self._loaded[recipe.key] for recipe in recipes]

@@ -50,9 +50,7 @@ class Registry(Generic[Plugin]):
             if issubclass(member, self.base) and member.__module__ == module.__name__
         ]
         if len(classes) != 1:
-            raise InputError(
-                f"{reference} must define one subclass of {self.base.__name__}, not {len(classes)}."
-            )
+            raise InputError(f"{reference} must define one subclass of {self.base.__name__}, not {len(classes)}.")
         return classes[0]
 
 

@@ -81,16 +81,12 @@ class Clip:
         return [utterance for utterance in self.utterances if utterance.person_id == person_id]
 
 
-def plan_split(
-    split: Split, clip_count: int, utterances_per_clip: int, rng: np.random.Generator
-) -> list[Clip]:
+def plan_split(split: Split, clip_count: int, utterances_per_clip: int, rng: np.random.Generator) -> list[Clip]:
     """Each clip has `utterances_per_clip` by visible people, one by the wearer, and at times an unknown's."""
     total = clip_count * utterances_per_clip
     cues = [cue for cue, share in CUE_SHARES.items() for _ in range(round(share * total))]
     # The cues are in runs, so shuffling within short blocks gives every run the same mix.
-    hidden = [
-        HIDDEN_MIX[i] for _ in range(0, total, len(HIDDEN_MIX)) for i in rng.permutation(len(HIDDEN_MIX))
-    ]
+    hidden = [HIDDEN_MIX[i] for _ in range(0, total, len(HIDDEN_MIX)) for i in rng.permutation(len(HIDDEN_MIX))]
 
     clips = []
     for clip_index in range(clip_count):

@@ -72,9 +72,7 @@ def film(actors: dict[str, Actor], frame_count: int, rng: np.random.Generator) -
         yield picture
 
 
-def _actor(
-    clip: Clip, person_id: str, place_px: float, loudness: Waveform, rng: np.random.Generator
-) -> Actor:
+def _actor(clip: Clip, person_id: str, place_px: float, loudness: Waveform, rng: np.random.Generator) -> Actor:
     speaking = np.zeros(clip.frame_count, dtype=bool)
     hidden = np.zeros(clip.frame_count, dtype=bool)
     yaw_deg = np.zeros(clip.frame_count)

@@ -43,9 +43,7 @@ def _speak_within(duration_s: float, text: str, voice: str, pitch: int) -> Wavef
     sample_count = round(duration_s * SAMPLE_RATE_HZ)
     words_per_minute = 160
     for _ in range(2):  # length is only roughly inverse to speed
-        words_per_minute = round(
-            words_per_minute * len(_speak(text, voice, pitch, words_per_minute)) / sample_count
-        )
+        words_per_minute = round(words_per_minute * len(_speak(text, voice, pitch, words_per_minute)) / sample_count)
     while len(speech := _speak(text, voice, pitch, words_per_minute)) > sample_count:
         words_per_minute += 3
     return speech

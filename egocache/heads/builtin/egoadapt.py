@@ -54,9 +54,7 @@ class TemporalModule(nn.Module):
         super().__init__()
         is_audio = role == "audio"
         self.project = nn.Sequential(Standardise(role, inputs), nn.Dropout(dropout), nn.Linear(inputs, width))
-        self.positions = nn.Parameter(
-            0.02 * torch.randn(_WINDOW_AUDIO_STEPS if is_audio else _WINDOW_FRAMES, width)
-        )
+        self.positions = nn.Parameter(0.02 * torch.randn(_WINDOW_AUDIO_STEPS if is_audio else _WINDOW_FRAMES, width))
         self.class_token = None if is_audio else nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.block = SelfAttentionBlock(width, _HEADS, dropout)
 
@@ -80,9 +78,7 @@ class EgoAdapt(Head):
         width = settings.width
         self.temporal = nn.ModuleDict(
             {
-                role: TemporalModule(
-                    role, widths[role], width, settings.audio_dropout if role == "audio" else 0
-                )
+                role: TemporalModule(role, widths[role], width, settings.audio_dropout if role == "audio" else 0)
                 for role in sorted(widths)
             }
         )
@@ -141,14 +137,10 @@ class EgoAdapt(Head):
             return missing[..., None].expand(-1, -1, width)
         is_severe = masked_mean(missing, frames) >= self.threshold  # Eq. 14
         is_second_half = torch.arange(width, device=frames.device) >= width // 2
-        return (
-            (is_severe[:, None] == is_second_half).float()[:, None].expand(-1, frames.shape[1], -1)
-        )  # Eq. 15
+        return (is_severe[:, None] == is_second_half).float()[:, None].expand(-1, frames.shape[1], -1)  # Eq. 15
 
     def loss(self, batch: Batch) -> Tensor:
-        losses = focal_loss(
-            self(batch), batch.labels[:, None], self.settings.focal_alpha, self.settings.focal_gamma
-        )
+        losses = focal_loss(self(batch), batch.labels[:, None], self.settings.focal_alpha, self.settings.focal_gamma)
         return masked_mean(losses, batch.frames).mean()
 
 

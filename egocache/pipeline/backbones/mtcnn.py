@@ -32,7 +32,7 @@ class LandmarkFinder:
         points, confidence, _ = self._onet(faces, refined)
         unsure = np.flatnonzero(confidence < _SURE)
         if len(unsure):
-            retried = [faces[index] for index in unsure]
+            retried = [faces[index] for index in unsure.tolist()]
             found_points, found_confidence, _ = self._onet(retried, self._search(retried, given[unsure]))
             is_better = found_confidence > confidence[unsure]
             points[unsure[is_better]] = found_points[is_better]

@@ -51,9 +51,7 @@ def read_checkpoint(path: Path) -> SixDRepNet:
         model = SixDRepNet()
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True)
-        tensors = {
-            k.removeprefix("module."): v.float() for k, v in stored.get("model_state_dict", stored).items()
-        }
+        tensors = {k.removeprefix("module."): v.float() for k, v in stored.get("model_state_dict", stored).items()}
         for key in [key for key in tensors if key.endswith(".rbr_dense.conv.weight")]:
             _fuse(tensors, key.removesuffix(".rbr_dense.conv.weight"))
         model.load_state_dict(tensors, strict=True, assign=True)
@@ -76,8 +74,7 @@ def _fuse(tensors: dict[str, Tensor], block: str) -> None:
     weight, bias = torch.zeros_like(dense), torch.zeros(len(dense))
     for norm, kernel in kernels.items():
         gain, shift, mean, variance = (
-            tensors.pop(f"{block}.{norm}.{name}")
-            for name in ("weight", "bias", "running_mean", "running_var")
+            tensors.pop(f"{block}.{norm}.{name}") for name in ("weight", "bias", "running_mean", "running_var")
         )
         tensors.pop(f"{block}.{norm}.num_batches_tracked", None)
         scale = gain / (variance + _BATCH_NORM_EPS).sqrt()
@@ -88,7 +85,7 @@ def _fuse(tensors: dict[str, Tensor], block: str) -> None:
 
 class PoseRegressor:
     def __init__(self, weights: Path, runtime: Runtime) -> None:
-        model = read_checkpoint(weights).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model = read_checkpoint(weights).to(memory_format=torch.channels_last)
         self._model = runtime.prepare(model)
         self._runtime = runtime
 

@@ -67,9 +67,7 @@ class WhisperEncoder:
         edge = steps.shape[1] - 1
         source = torch.where(positions == _WINDOW_STEPS - 1, edge, positions.clamp(max=edge - 1))
         # The float32 position table starts a float32 residual stream; in bfloat16 some steps are ruined.
-        return (
-            steps.take_along_dim(source[..., None], dim=1) + self._encoder.embed_positions.weight[positions]
-        )
+        return steps.take_along_dim(source[..., None], dim=1) + self._encoder.embed_positions.weight[positions]
 
 
 def _thin(length: int, stride: int) -> tuple[Tensor, Tensor]:

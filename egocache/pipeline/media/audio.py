@@ -38,9 +38,7 @@ def sounds_at(media: Media | None, windows: Iterable[range]) -> Iterator[Sound]:
         for start, samples in kept:
             first, stop = max(start, window.start), min(start + len(samples), window.stop)
             if first < stop:
-                sound.waveform[first - window.start : stop - window.start] = samples[
-                    first - start : stop - start
-                ]
+                sound.waveform[first - window.start : stop - window.start] = samples[first - start : stop - start]
                 sound.heard[first - window.start : stop - window.start] = True
         yield sound
 
@@ -83,11 +81,11 @@ class _Run:
         # For integer output FFmpeg scales its downmix so as not to clip, as in the WAV files that labs use.
         self._resampler = av.AudioResampler("s32", "mono", SAMPLE_RATE_HZ)
         self._form = _form_of(first)
-        self._expected_s = origin_s if first.pts is None else first.time
+        self._expected_s = origin_s if first.time is None else first.time
         self._position = round((self._expected_s - origin_s) * SAMPLE_RATE_HZ)
 
     def is_continued_by(self, frame: av.AudioFrame) -> bool:
-        is_on_time = frame.pts is None or abs(frame.time - self._expected_s) <= _DRIFT_LIMIT_S
+        is_on_time = frame.time is None or abs(frame.time - self._expected_s) <= _DRIFT_LIMIT_S
         return is_on_time and _form_of(frame) == self._form
 
     def feed(self, frame: av.AudioFrame | None) -> Iterator[tuple[int, Waveform]]:

@@ -22,9 +22,7 @@ def open_media(media: Media) -> Iterator[InputContainer]:
         raise MediaError(f"{path} is empty. Copy or download it again.")
     try:
         # A playlist posing as a video must not make FFmpeg open network addresses.
-        with av.open(
-            path, container_options={"protocol_whitelist": "file"}, metadata_errors="replace"
-        ) as file:
+        with av.open(path, container_options={"protocol_whitelist": "file"}, metadata_errors="replace") as file:
             if not (file.streams.video or file.streams.audio):
                 raise MediaError(f"{path} has neither picture nor sound. Copy or download it again.")
             yield file

@@ -49,13 +49,10 @@ class _Player:
     def __init__(self, container: InputContainer, stream: av.VideoStream) -> None:
         stream.thread_type = "AUTO"
         self._container, self._stream = container, stream
-        self._interval_s = 1 / GRID_HZ
         self._may_seek = True
         self._start_decoding()
         if self._next is None:
-            raise MediaError(
-                f"{container.name} has no picture that can be decoded. Copy or download it again."
-            )
+            raise MediaError(f"{container.name} has no picture that can be decoded. Copy or download it again.")
         self._first_s = self._next_s
 
     def shown_at(self, timestamp_s: float) -> av.VideoFrame | None:
@@ -63,8 +60,10 @@ class _Player:
             self._jump_towards(timestamp_s)
         while self._next_s <= timestamp_s:
             self._advance()
-        has_ended = self._next is None and timestamp_s >= self._shown_s + self._interval_s
-        return None if has_ended else self._shown
+        if self._next is None and self._shown is not None:  # the last picture, whose duration is often too short
+            duration_s = float((self._shown.duration or 0) * (self._stream.time_base or 0))
+            return self._shown if timestamp_s < self._shown_s + max(duration_s, 1 / GRID_HZ) else None
+        return self._shown
 
     def _jump_towards(self, timestamp_s: float) -> None:
         keyframe_s = keyframe_before_s(self._stream, timestamp_s - _REORDER_S)
@@ -95,5 +94,3 @@ class _Player:
             raise MediaError(f"{self._container.name} has damaged or untimed pictures. Encode it again.")
         else:
             self._next_s = self._next.time
-            if self._shown is not None:  # the last picture's own duration is often absent or wrong
-                self._interval_s = self._next_s - self._shown_s

@@ -92,8 +92,7 @@ def _utterances(clip: schema.Clip, wearer: str, dropped: Counter[str]) -> list[U
         positive[span] for span in spans if span.speaker == wearer
     )
     return [
-        Utterance(span, texts.get(span, ""), None if span.speaker == wearer else int(positive[span]))
-        for span in spans
+        Utterance(span, texts.get(span, ""), None if span.speaker == wearer else int(positive[span])) for span in spans
     ]
 
 
@@ -119,9 +118,7 @@ def _talking_spans(clip: schema.Clip, people: Collection[str], dropped: Counter[
     return positive
 
 
-def _texts(
-    clip: schema.Clip, spans: list[Span], people: Collection[str], dropped: Counter[str]
-) -> dict[Span, str]:
+def _texts(clip: schema.Clip, spans: list[Span], people: Collection[str], dropped: Counter[str]) -> dict[Span, str]:
     """Each transcription goes to the utterance of its speaker that it overlaps most."""
     pieces: defaultdict[Span, list[tuple[Span, str]]] = defaultdict(list)
     for record in clip.transcriptions or ():

@@ -98,9 +98,7 @@ class Download:
         return {
             video.video_uid: (size.display_resolution_width, size.display_resolution_height)
             for video in videos
-            if (size := video.video_metadata)
-            and size.display_resolution_width
-            and size.display_resolution_height
+            if (size := video.video_metadata) and size.display_resolution_width and size.display_resolution_height
         }
 
 

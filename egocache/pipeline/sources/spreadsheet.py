@@ -128,9 +128,7 @@ def _lines(path: Path) -> Iterator[str]:
                     yield line
     except UnicodeDecodeError as error:
         line_number = count + 1 + error.object.count(b"\n", 0, error.start)  # decoding runs ahead
-        raise InputError(
-            f"{path}, line {line_number}: the file is not UTF-8 text. Save it as CSV UTF-8."
-        ) from error
+        raise InputError(f"{path}, line {line_number}: the file is not UTF-8 text. Save it as CSV UTF-8.") from error
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
 
@@ -145,9 +143,7 @@ def _filled_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
                 yield row, cells
     except csv.Error as error:
         problem = f"a cell that opens with a double quote does not end with one ({error})."
-        raise _row_error(
-            path, row + 1, f'{problem} Quote the whole cell, and write " in it as "".'
-        ) from error
+        raise _row_error(path, row + 1, f'{problem} Quote the whole cell, and write " in it as "".') from error
 
 
 def _is_filled(cells: list[str]) -> bool:
@@ -169,9 +165,7 @@ def _find_header(path: Path, columns: Columns) -> tuple[str, int, list[str]]:
                 if _is_filled(cells):
                     readings.append((delimiter, row, cells))
     if not readings:
-        raise InputError(
-            f"{path} has no header. Its first row must name the columns {_listed(columns.required)}."
-        )
+        raise InputError(f"{path} has no header. Its first row must name the columns {_listed(columns.required)}.")
     return max(readings, key=lambda reading: len({*map(_column_name, reading[2])} & {*columns.known}))
 
 

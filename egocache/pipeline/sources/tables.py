@@ -116,9 +116,7 @@ def _utterances(path: Path, wearers: dict[str, str], dropped: Counter[str]) -> d
     dropped["repeated rows in utterances.csv, merged"] += sheet.merge_repeats(key, "utterance")
     utterances = defaultdict(list)
     for clip, start_ms, end_ms, speaker, text, label in sorted(sheet.rows.itertuples(index=False)):
-        utterances[clip].append(
-            Utterance(Span(speaker, start_ms, end_ms), text, int(label) if label else None)
-        )
+        utterances[clip].append(Utterance(Span(speaker, start_ms, end_ms), text, int(label) if label else None))
     return utterances
 
 
@@ -164,9 +162,7 @@ def _check_clips(sheet: Sheet, clips: list[str]) -> None:
 
 def _milliseconds(sheet: Sheet, column: str) -> "pd.Series[int]":
     times_s = sheet.rows[column]
-    sheet.reject(
-        times_s < 0, lambda row: f"{column} is negative ({row[column]}). Count from the start of the clip."
-    )
+    sheet.reject(times_s < 0, lambda row: f"{column} is negative ({row[column]}). Count from the start of the clip.")
     sheet.reject(
         times_s > LONGEST_CLIP_S,
         lambda row: (

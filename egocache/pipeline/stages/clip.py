@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
 
 # The crop is sized by the drop from the eyes to the mouth, which neither speech nor turning changes.
-_MOUTH_WIDTH_PER_DROP = 0.7
+_MOUTH_WIDTH_PER_DROP = 0.8
 _DROP_PER_BOX_HEIGHT = 0.38
 _MOUTH_IN_BOX = (0.5, 0.76)
 
@@ -29,9 +29,7 @@ class Clip(FaceStage):
     file_settings = ("model",)
 
     class Settings(FaceSettings):
-        model: str = Field(
-            "timm/vit_base_patch32_clip_224.openai", description="A Hub name or a local folder"
-        )
+        model: str = Field("timm/vit_base_patch32_clip_224.openai", description="A Hub name or a local folder")
         margin: float = Field(0.2, ge=0, le=1, description="Added on each side, in mouth widths")
         frame_stride: int = Field(1, ge=1, le=30, description="Encode one frame in this many")
         precision: Precision = "auto"
@@ -62,8 +60,6 @@ def lip_crops(faces: Sequence[Face], landmarks: Steps, margin: float) -> Array:
     boxes, points = boxes_of(faces), landmarks.columns["values"].reshape(-1, 5, 2)
     eyes, mouth = points[:, :2].mean(axis=1), points[:, 3:].mean(axis=1)
     centre = np.where(landmarks.present[:, None], mouth, boxes[:, :2] + boxes[:, 2:] * _MOUTH_IN_BOX)
-    drop = np.where(
-        landmarks.present, np.linalg.norm(mouth - eyes, axis=1), boxes[:, 3] * _DROP_PER_BOX_HEIGHT
-    )
+    drop = np.where(landmarks.present, np.linalg.norm(mouth - eyes, axis=1), boxes[:, 3] * _DROP_PER_BOX_HEIGHT)
     side = drop * _MOUTH_WIDTH_PER_DROP * (1 + 2 * margin)
     return crop_all(faces, np.column_stack([centre, side]), 224, Resampling.BICUBIC)

@@ -1,0 +1,117 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from egocache.cache_schema.annotations import Span
+from egocache.cache_schema.cache import Features
+from egocache.cache_schema.dataset import Example, Item, UtteranceDataset
+from egocache.heads.builtin.egoadapt import EgoAdapt
+from egocache.heads.head import per_utterance
+from egocache.heads.layers import Attention, focal_loss, hold_on_frames, pool_on_frames
+
+WIDTHS = {"audio": 6, "lips": 5, "pose": 3}
+collate = UtteranceDataset.collate
+
+
+def item(start_ms, end_ms, face_share=0.7, has_sound=True, lip_stride=1):
+    rng = np.random.default_rng(end_ms)
+    example = Example("c", Span("a", start_ms, end_ms), 1)
+    frame_times = np.array(example.frames) / 30
+    audio_times = start_ms / 1000 + np.arange(math.ceil((end_ms - start_ms) / 20)) / 50
+
+    def features(role, times, share):
+        present = rng.random(len(times)) < share
+        return Features(rng.normal(size=(len(times), WIDTHS[role])).astype("f2") * present[:, None], times, present, {})
+
+    return Item(
+        example,
+        {
+            "audio": features("audio", audio_times, has_sound),
+            "lips": features("lips", frame_times[::lip_stride], face_share),
+            "pose": features("pose", frame_times, face_share),
+        },
+    )
+
+
+def head(**values):
+    torch.manual_seed(0)
+    settings = EgoAdapt.Settings.parse({"width": 16, "cross_layers": 2, **values}, "egoadapt")
+    return EgoAdapt(settings, {role: WIDTHS[role] for role in settings.inputs()}).eval()
+
+
+VARIANTS = [{}, {"vmma": "fine"}, {"vmma": "none"}, {"visual": False}, {"audio": None}, {"pose": None}, {"lips": None}]
+
+
+@pytest.mark.parametrize("values", VARIANTS, ids=str)
+def test_a_score_is_finite_and_independent_of_its_batch(values):
+    items = [
+        item(1010, 2400),
+        item(5, 6),
+        item(333, 2000, lip_stride=4),
+        item(0, 1500, face_share=0),
+        item(0, 1600, has_sound=False),
+        item(0, 1700, face_share=0, has_sound=False),
+        item(20, 30_010),  # 901 frames, and only 1500 audio steps
+        item(0, 30_500),
+    ]
+    model = head(**values)
+    with torch.no_grad():
+        together = per_utterance(model(batch := collate(items)), batch)
+        alone = torch.cat([per_utterance(model(batch := collate([each])), batch) for each in items])
+    assert together.isfinite().all()
+    assert together.std() > 0.01
+    torch.testing.assert_close(together, alone, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("values", VARIANTS, ids=str)
+def test_every_parameter_gets_a_gradient(values):
+    model = head(**values).train()
+    model.loss(collate([item(0, 1000), item(0, 500, face_share=0)])).backward()
+    assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.abs().max() > 1e-9] == []
+
+
+def test_windows_of_a_long_utterance_are_scored_apart():
+    long, model = item(0, 31_000), head()
+    first = {role: 1500 if role == "audio" else 900 for role in WIDTHS}
+    tail = {
+        role: Features(*(part[first[role] :] for part in (f.values, f.times, f.present)), {})
+        for role, f in long.features.items()
+    }
+    with torch.no_grad():
+        expected = model(collate([Item(Example("c", Span("a", 30_000, 31_000), 1), tail)]))
+        torch.testing.assert_close(model(collate([long]))[:, 900:], expected, atol=1e-5, rtol=0)
+
+
+def test_audio_is_pooled_onto_frames_by_time():
+    audio = collate([item(1020, 1120)])["audio"]  # steps at 1.02 to 1.10 s; frames at 1.000, 1.033, 1.067 and 1.100 s
+    values = torch.tensor([[[1.0], [2], [4], [8], [16]]])
+    assert pool_on_frames(values, audio.frame, audio.valid, 4).flatten().tolist() == [1, 3, 8, 16]
+
+
+def test_sampled_faces_are_held_until_the_next():
+    lips = collate([item(0, 200, lip_stride=4, face_share=1)])["lips"]
+    torch.testing.assert_close(hold_on_frames(lips, 6).values[0], lips.values[0, [0, 0, 0, 0, 1, 1]])
+
+
+def test_vmma_prompts_follow_equations_14_and_15():
+    has_face = torch.tensor([[1, 1, 1, 1, 0, 0], [1, 0, 1, 1, 1, 1], [1, 1, 1, 0, 1, 0]], dtype=torch.bool)
+    frames = torch.arange(6) < torch.tensor([[4], [6], [5]])  # missing: 0, 1/6, and exactly the threshold of 1/5
+    first_half, second_half = [1] * 8 + [0] * 8, [0] * 8 + [1] * 8
+    assert head().prompt(has_face, frames)[:, 2].tolist() == [first_half, first_half, second_half]
+    assert head(vmma="fine").prompt(has_face, frames)[1].tolist() == [[0] * 16, [1] * 16, *[[0] * 16] * 4]
+
+
+def test_attention_follows_equation_17():
+    torch.manual_seed(0)
+    layer, queries, context = Attention(4, heads=1), torch.randn(1, 2, 4), torch.randn(1, 3, 4)
+    q, (k, v) = layer.query(layer.norm(queries))[0], layer.key_value(context)[0, :2].chunk(2, dim=1)
+    expected = queries[0] + layer.output((q @ k.T / 2).softmax(dim=1) @ v)
+    torch.testing.assert_close(layer(queries, context, torch.tensor([[True, True, False]]))[0], expected)
+
+
+def test_focal_loss():
+    logits, labels = torch.tensor([math.log(4)] * 2), torch.tensor([1.0, 0])  # a probability of 0.8
+    expected = [-0.25 * 0.2**2 * math.log(0.8), -0.75 * 0.8**2 * math.log(0.2)]
+    assert focal_loss(logits, labels, 0.25, 2).tolist() == pytest.approx(expected, rel=1e-5)

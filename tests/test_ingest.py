@@ -1,0 +1,71 @@
+import shutil
+
+import pytest
+from ego4d_files import clip, media_path, talk, write_download
+from support import CHEAP, SHARED, Dataset, needs_shared, snapshot, write_random_video
+
+import egocache
+from egocache.support.errors import InputError
+
+
+def clips_in_cache():
+    return sorted(egocache.open().catalog.clips)
+
+
+@pytest.fixture
+def download(tmp_path):
+    return write_download(tmp_path / "ego4d", train=[clip(name, talking=[talk("1", 0, 1, "0")]) for name in "abc"])
+
+
+def test_ego4d_can_be_extracted_a_few_videos_at_a_time(download):
+    first = write_random_video(media_path(download, "a"), seed=0)
+    assert egocache.ingest(download).dropped == {"clips whose video is not downloaded": 2}
+    egocache.extract(stages=CHEAP)
+    before = snapshot("cache")
+    first.unlink()
+    write_random_video(media_path(download, "b"), seed=1)
+    report = egocache.extract(download, stages=CHEAP)
+    assert (report.computed, report.reused, report.failed) == (3, 3, 0)
+    assert clips_in_cache() == ["a", "b"]
+    assert before.items() < snapshot("cache").items()
+
+
+def test_annotations_alone_register_but_media_stages_refuse(download):
+    assert egocache.ingest(download).labelled == {"train": 3}
+    with pytest.raises(InputError, match="needs media"):
+        egocache.extract(stages=CHEAP)
+
+
+def test_ingesting_again_follows_the_dataset(cache, dataset):
+    for table in dataset.clips, dataset.utterances, dataset.boxes:
+        table[:] = [row for row in table if row["clip"] != "clip1"]
+    assert egocache.ingest(dataset.save()).removed_clips == 1
+    assert clips_in_cache() == ["clip0", "clip2"]
+
+
+def test_another_datasets_clip_of_the_same_id_is_refused(cache, tmp_path):
+    before, other = snapshot(cache), Dataset(tmp_path / "other", clip_count=1)
+    write_random_video(other.folder / "0.mp4", seed=99)
+    with pytest.raises(InputError, match=r"clip0.*--replace"):
+        egocache.ingest(other.folder)
+    assert snapshot(cache) == before
+    egocache.ingest(other.folder, replace=True)
+    assert egocache.extract(stages=CHEAP).computed == 3
+
+
+def test_a_copy_of_the_dataset_reuses_everything(cache, dataset, tmp_path):
+    assert egocache.extract(shutil.copytree(dataset.folder, tmp_path / "copy"), stages=CHEAP).computed == 0
+
+
+def test_bad_input_changes_nothing(cache, dataset):
+    before = snapshot(cache)
+    dataset.utterances[-1]["end"] = "soon"
+    with pytest.raises(InputError, match=r"utterances\.csv"):
+        egocache.ingest(dataset.save())
+    assert snapshot(cache) == before
+
+
+@needs_shared
+def test_ami_has_its_published_counts():
+    assert egocache.ingest(SHARED / "ami").labelled == {"train": 11_256, "val": 7_053}
+    assert egocache.open().utterances.id.is_unique
