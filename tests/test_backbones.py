@@ -73,12 +73,14 @@ def test_whisper_matches_transformers_on_real_speech(tmp_path, dtype):
 
 
 @needs_shared
-def test_thinned_whisper_is_close_and_is_another_recipe(tmp_path):
+def test_thinned_whisper_nears_the_exact_one_as_its_stride_falls(tmp_path):
     data, samples = real_turns(tmp_path / "data", 4)
-    exact = egocache.extract(data, stages=["whisper"], settings=TINY_WHISPER)
-    thinned = egocache.extract(stages=["whisper"], settings={**TINY_WHISPER, "whisper.padding_stride": 5})
-    assert thinned.recipes != exact.recipes
-    assert 0.97 < whisper_cosines(samples).mean() < 0.99999
+    errors = []
+    for stride in 24, 5, 2:
+        settings = {**TINY_WHISPER, "whisper.padding_stride": stride}
+        assert egocache.extract(data, stages=["whisper"], settings=settings).computed == 1
+        errors.append(1 - whisper_cosines(samples).mean())
+    assert 0.2 > errors[0] > errors[1] > errors[2]
 
 
 @pytest.mark.parametrize("seconds", [0.004, 29.95, 30])

@@ -138,8 +138,8 @@ def test_real_files_give_what_they_hold(tmp_path, path):
     with av.open(path) as file:
         video, audio = file.streams.best("video"), file.streams.best("audio")
         frames = list(file.decode(*filter(None, (video, audio))))
-    picture_times = [frame.time for frame in frames if isinstance(frame, av.VideoFrame)]
+    pictures = [frame for frame in frames if isinstance(frame, av.VideoFrame)]
     sound_s = sum(frame.samples / frame.sample_rate for frame in frames if isinstance(frame, av.AudioFrame))
-    picture_s = max(picture_times, default=0) - min(picture_times, default=0)
-    assert only_features("cache", "colour").present.sum() / 30 == pytest.approx(picture_s, abs=0.1)
+    picture_s = pictures[-1].time + pictures[-1].duration * pictures[-1].time_base - pictures[0].time if video else 0
+    assert only_features("cache", "colour").present.sum() / 30 == pytest.approx(picture_s, abs=0.05)
     assert only_features("cache", "loudness").present.sum() / 50 == pytest.approx(sound_s, abs=0.05)

@@ -19,6 +19,7 @@ class Media(msgspec.Struct, frozen=True, kw_only=True):
     duration_s: float | None = None  # None: to the end of the file
     from_first_frame: bool = False  # time zero is the first picture, not the start of the file
     box_frame_width: int | None = None  # width of the picture that boxes refer to, if not the file's
+    box_only: bool = False  # backbones see the box alone, stretched square, as in Ego4D's test set
     digest: str = ""  # of the file's bytes; empty if it was never seen
     stamp: tuple[int, ...] = ()  # size and change times when the digest was taken
 

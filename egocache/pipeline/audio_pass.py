@@ -56,7 +56,6 @@ def run(tasks: Sequence[Task]) -> None:
     unheard_s = 0.0
     for chunk in prefetched(decode()):
         unheard_s += sum(int((~sound.heard).sum()) for _, sound in chunk) / SAMPLE_RATE_HZ
-        chunk.sort(key=lambda pair: len(pair[0].samples))  # batches of like lengths waste less
         for task, track_of in zip(tasks, tracks, strict=True):
             own = [pair for pair in chunk if pair[0].span in track_of]
             with task.timed():
@@ -68,17 +67,20 @@ def run(tasks: Sequence[Task]) -> None:
 
 def _encode(task: Task, pairs: list[tuple[Window, Sound]], track_of: dict[Span, int], share_per_window: float) -> None:
     stage = cast(AudioStage, task.loaded.stage)
-    audible = [Speech(window.span, sound.waveform) for window, sound in pairs if sound.heard.any()]
+    audible = [(window, sound) for window, sound in pairs if sound.heard.any()]
+    audible.sort(key=lambda pair: len(pair[0].samples))  # batches of like lengths waste less
+    outputs: dict[Window, dict[str, Array]] = {}
 
-    def encode(batch: slice) -> list[dict[str, Array]]:
-        outputs = stage.encode(audible[batch])
-        task.on_progress(len(outputs) * share_per_window)
-        return outputs
+    def encode(batch: slice) -> None:
+        windows = [window for window, _ in audible[batch]]
+        speech = [Speech(window.span, sound.waveform) for window, sound in audible[batch]]
+        outputs.update(zip(windows, stage.encode(speech), strict=True))
+        task.on_progress(len(windows) * share_per_window)
 
-    outputs = (output for batch in task.loaded.in_batches(len(audible), encode) for output in batch)
+    task.loaded.in_batches(len(audible), encode)
     for window, sound in pairs:
         steps = np.arange(math.ceil(len(window.samples) * stage.rate_hz / SAMPLE_RATE_HZ))
         present = np.logical_or.reduceat(sound.heard, (steps * SAMPLE_RATE_HZ / stage.rate_hz).astype(int))
         time_s = window.samples.start / SAMPLE_RATE_HZ + steps / stage.rate_hz
-        columns = next(outputs) if present.any() else task.writer.blank(len(steps))
+        columns = outputs[window] if present.any() else task.writer.blank(len(steps))
         task.writer.append(Steps(np.full(len(steps), track_of[window.span]), time_s, present, columns))

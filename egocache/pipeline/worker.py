@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
@@ -14,8 +13,6 @@ from egocache.pipeline.stage import Stage
 from egocache.support.hardware import choose_device, fastest_dtype
 from egocache.support.terminal import log
 
-Result = TypeVar("Result")
-
 
 @dataclass
 class LoadedStage:
@@ -24,21 +21,19 @@ class LoadedStage:
     runtime: Runtime
     batch_size: int
 
-    def in_batches(self, count: int, encode: Callable[[slice], Result]) -> list[Result]:
+    def in_batches(self, count: int, encode: Callable[[slice], None]) -> None:
         """Calls `encode` on slices of `range(count)`. Running out of GPU memory halves the batch for good."""
-        results: list[Result] = []
         start = 0
         while start < count:
             stop = min(start + self.batch_size, count)
             try:
-                results.append(encode(slice(start, stop)))
+                encode(slice(start, stop))
                 start = stop
             except torch.OutOfMemoryError:
                 if stop - start == 1:
                     raise
                 self.batch_size = (stop - start) // 2
                 log.warning("%s ran out of GPU memory; its batch is now %d", self.recipe.stage, self.batch_size)
-        return results
 
 
 class Worker:

@@ -147,14 +147,14 @@ class EgoAdapt(Head):
 def _window(stream: Stream, index: int, is_audio: bool) -> Stream:
     """The steps of one 30 s window: at least one, so that a window past an utterance's end stays finite."""
     length = _WINDOW_AUDIO_STEPS if is_audio else _WINDOW_FRAMES
-    parts = stream.values, stream.present, stream.valid, stream.frame - index * _WINDOW_FRAMES
+    parts = stream.values, stream.present, stream.valid, stream.frame
     values, present, valid, frame = (
         part[:, index * length : (index + 1) * length]
         if index * length < part.shape[1]
         else torch.zeros_like(part[:, :1])
         for part in parts
     )
-    return Stream(values, present, _with_first(valid), frame)
+    return Stream(values, present, _with_first(valid), frame - index * _WINDOW_FRAMES)
 
 
 def _with_first(mask: Tensor) -> Tensor:
