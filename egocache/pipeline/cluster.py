@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _LOOPBACK = "127.0.0.1"
 _CONNECT_TIMEOUT_S = 5
+_IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"  # the command stops its workers
 
 
 def on_local_cluster(workers: int, device: str) -> Engine:
@@ -65,6 +66,7 @@ def local_client(workers: int) -> Iterator[Client]:
             memory_limit=0,  # Dask cannot spill a model, and would only pause or kill the worker
             silence_logs=logging.CRITICAL,
             death_timeout=60,
+            preload=[_IGNORE_CTRL_C],
         )
         stack.enter_context(cluster)
         client = stack.enter_context(Client(cluster, set_as_default=False))
