@@ -6,13 +6,19 @@ video = media_path(download, "c1")  # write a real video there
 
 import json
 import math
+import wave
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+from PIL import Image
+
 Record = dict[str, Any]
 RATE_HZ = 30
+SAMPLE_RATE_HZ = 16_000
 
 
 def box(frame: int, x: float = 10, y: float = 20, width: float = 30, height: float = 40) -> Record:
@@ -145,3 +151,19 @@ def media_path(root: Path, uid: str, folder: str = "clips", version: str = "v2")
     """Where a clip's or a whole video's file belongs. Its folder is made; the file is not."""
     (root / version / folder).mkdir(parents=True, exist_ok=True)
     return root / version / folder / f"{uid}.mp4"
+
+
+def write_segment(root: Path, segment_id: str, waveform: npt.ArrayLike, faces: Mapping[int, Image.Image]) -> Path:
+    """One segment of the test set under the download `root`: mono 16 kHz sound in [-1, 1], and faces by frame."""
+    segment = root / "v1" / "social_test" / "final_test_data" / segment_id
+    (segment / "audio").mkdir(parents=True, exist_ok=True)
+    samples = np.rint(np.asarray(waveform) * 2**15).clip(-(2**15), 2**15 - 1).astype("<i2")
+    with wave.open(str(segment / "audio" / "aud.wav"), "wb") as file:
+        file.setnchannels(1)
+        file.setsampwidth(samples.itemsize)
+        file.setframerate(SAMPLE_RATE_HZ)
+        file.writeframes(samples.tobytes())
+    for frame, image in faces.items():
+        (segment / "face").mkdir(exist_ok=True)
+        image.save(segment / "face" / f"{frame}.jpg", quality=95)
+    return segment

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from egocache.support.errors import InputError
 
-File = TypeVar("File", bound=Struct)
+File = TypeVar("File")
 
 
 class Box(Struct, gc=False):  # holds only numbers, so the garbage collector need not visit it
@@ -100,8 +100,13 @@ class Metadata(Struct):
     videos: list[VideoRecord]
 
 
-def load(path: Path, layout: type[File]) -> File:
-    mend = "Download it again with the `ego4d` command."
+class SegmentInfo(Struct):
+    """One segment of the test set, in seg_info.json."""
+
+    frame_list: set[int]
+
+
+def load(path: Path, layout: type[File], mend: str = "Download it again with the `ego4d` command.") -> File:
     try:
         return msgspec.json.decode(path.read_bytes(), type=layout)
     except msgspec.ValidationError as error:
