@@ -153,6 +153,42 @@ def media_path(root: Path, uid: str, folder: str = "clips", version: str = "v2")
     return root / version / folder / f"{uid}.mp4"
 
 
+def write_prepared(
+    root: Path, *, train: Sequence[Record] = (), val: Sequence[Record] = (), test: Sequence[Record] = ()
+) -> Path:
+    """The baseline's `root`/data, with an empty videos/. Like its scripts, a second call appends to each file."""
+    data = root / "data"
+    for name in ("split", "json_original", "result_TTM", "videos"):
+        (data / name).mkdir(parents=True, exist_ok=True)
+    for split, clips in {"train": train, "val": val, "test": test, "full": [*train, *val, *test]}.items():
+        (data / "split" / f"{split}.list").write_text("\n".join(one["clip_uid"] for one in clips))
+
+    def append(path: Path, rows: list[Record]) -> None:
+        path.parent.mkdir(exist_ok=True)
+        with path.open("a") as file:
+            json.dump(rows, file)
+
+    for one in (*train, *val):
+        uid = one["clip_uid"]
+        for owner in one["persons"]:
+            for path in owner["tracking_paths"]:
+                rows = [
+                    {"clip_uid": uid, "frameNumber": b["frame"], "Person ID": owner["person_id"]}
+                    | {field: b[field] for field in ("x", "y", "height", "width")}
+                    for b in path["track"]
+                ]
+                append(data / "json_original" / uid / f"{path['track_id']}.json", rows)
+        rows = [
+            {"label": int(s["person"].strip("'")), "start_frame": s["start_frame"], "end_frame": s["end_frame"]}
+            | ({} if s["target"] is None else {"tags": int(s["target"])})
+            for s in one["social_segments_talking"]
+            if s["person"] is not None
+        ]
+        if rows:
+            append(data / "result_TTM" / f"{uid}.json", rows)
+    return data
+
+
 def write_segment(root: Path, segment_id: str, waveform: npt.ArrayLike, faces: Mapping[int, Image.Image]) -> Path:
     """One segment of the test set under the download `root`: mono 16 kHz sound in [-1, 1], and faces by frame."""
     segment = root / "v1" / "social_test" / "final_test_data" / segment_id

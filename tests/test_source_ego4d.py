@@ -37,7 +37,7 @@ def test_any_part_of_a_download_names_all_of_it(tmp_path, monkeypatch, version, 
         ("b", "train", "v", "0"),
         ("c", "val", "video-c", "0"),
     ]
-    assert reading.clips[0].media == MediaRef(tmp_path / version / "clips/a.mp4", from_first_frame=True)
+    assert reading.clips[0].media == MediaRef(tmp_path / version / "clips/a.mp4", from_first_frame=True, box_only=True)
     assert reading.dropped == {"test clips, which have no annotations": 2}
 
 
@@ -71,10 +71,10 @@ def test_media_in_order_of_preference(tmp_path):
     train = [clip("c", video_uid="v", video_start_frame=9000, frames=450)]
     write_download(tmp_path, train=train, sizes={"v": (1920, 1440)})
     expected = [
-        MediaRef(media_path(tmp_path, "c", "clips"), 0, None, True, None),
-        MediaRef(media_path(tmp_path, "c", "clips_540ss"), 0, None, True, 1920),
-        MediaRef(media_path(tmp_path, "v", "full_scale"), 300, 15, True, None),
-        MediaRef(media_path(tmp_path, "v", "video_540ss"), 300, 15, True, 1920),
+        MediaRef(media_path(tmp_path, "c", "clips"), 0, None, True, None, box_only=True),
+        MediaRef(media_path(tmp_path, "c", "clips_540ss"), 0, None, True, 1920, box_only=True),
+        MediaRef(media_path(tmp_path, "v", "full_scale"), 300, 15, True, None, box_only=True),
+        MediaRef(media_path(tmp_path, "v", "video_540ss"), 300, 15, True, 1920, box_only=True),
     ]
     for media in reversed(expected):
         media.path.touch()
@@ -225,7 +225,7 @@ def test_a_clip_in_both_splits_is_an_error(tmp_path):
 
 
 def test_readers_import_nothing_heavy():
-    code = "import sys; from egocache.pipeline.sources import ego4d, tables; print(*sys.modules)"
+    code = "import sys; from egocache.pipeline.sources import ego4d, prepared, social_test, tables; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "av", "zarr"} & set(modules)
 

@@ -13,6 +13,7 @@ from egocache.support.errors import InputError
 
 FRAME_RATE_HZ = 30
 DOWNSCALED_SHORT_SIDE = 540
+PREPARED_FOLDERS = ("json_original", "result_TTM")
 
 
 class MediaFolder(NamedTuple):
@@ -69,9 +70,10 @@ class Download:
                     duration_s=clip.frame_count / FRAME_RATE_HZ if folder.whole_videos else None,
                     from_first_frame=True,
                     box_frame_width=self._box_frame_width(video_uid, folder),
+                    box_only=True,
                 )
         clips = _above(self.annotations, ANNOTATION_FOLDERS).resolve() / "clips"
-        return MediaRef(clips / f"{clip.clip_uid}.mp4", from_first_frame=True)
+        return MediaRef(clips / f"{clip.clip_uid}.mp4", from_first_frame=True, box_only=True)
 
     def _box_frame_width(self, video_uid: str, folder: MediaFolder) -> int | None:
         """The width of the picture that the boxes refer to, where the videos in `folder` have another."""
@@ -100,6 +102,14 @@ class Download:
             for video in videos
             if (size := video.video_metadata) and size.display_resolution_width and size.display_resolution_height
         }
+
+
+def find_prepared(path: Path) -> Path | None:
+    """The baseline's prepared folder, if `path` is one or holds one as data/."""
+    for folder in (path, path / "data"):
+        if any((folder / name).is_dir() for name in PREPARED_FOLDERS):
+            return folder.resolve()
+    return None
 
 
 def _above(folder: Path, names: Collection[str]) -> Path:

@@ -4,6 +4,8 @@ Other fields are skipped while parsing and never become objects, which is what k
 boxes of av_train.json cheap.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -84,6 +86,23 @@ class Unannotated(Struct):
     videos: list[UnannotatedVideo]
 
 
+class ClipOutline(Struct):
+    clip_uid: str
+    clip_start_frame: int
+    clip_end_frame: int
+
+
+class VideoOutline(Struct):
+    video_uid: str
+    clips: list[ClipOutline]
+
+
+class Outline(Struct):
+    """Any av*.json, for its ids and clip lengths alone."""
+
+    videos: list[VideoOutline]
+
+
 class Resolution(Struct):
     display_resolution_width: int | None = None
     display_resolution_height: int | None = None
@@ -107,8 +126,15 @@ class SegmentInfo(Struct):
 
 
 def load(path: Path, layout: type[File], mend: str = "Download it again with the `ego4d` command.") -> File:
-    try:
+    with explaining_faults(path, mend):
         return msgspec.json.decode(path.read_bytes(), type=layout)
+
+
+@contextmanager
+def explaining_faults(path: Path, mend: str) -> Iterator[None]:
+    """Turns a failure to read or decode the file into an `InputError`."""
+    try:
+        yield
     except msgspec.ValidationError as error:
         raise InputError(f"{path} does not follow Ego4D's schema: {error}. {mend}") from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
