@@ -12,12 +12,27 @@ if TYPE_CHECKING:
         ingest,
         open,
         status,
+        submit,
+        sweep,
         train_head,
         use,
         verify,
     )
 
-__all__ = ["dry_run", "evaluate", "extract", "gc", "ingest", "open", "status", "train_head", "use", "verify"]
+__all__ = [
+    "dry_run",
+    "evaluate",
+    "extract",
+    "gc",
+    "ingest",
+    "open",
+    "status",
+    "submit",
+    "sweep",
+    "train_head",
+    "use",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> object:

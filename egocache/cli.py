@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import egocache
-from egocache.support.errors import EgocacheError
+from egocache.support.errors import EgocacheError, InputError
 
 app = typer.Typer(
     help="Run frozen backbones over first-person video once; train Talking-to-Me heads from the cache.",
@@ -25,6 +25,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
 Skip = Annotated[bool, typer.Option("--skip-incomplete", help="Leave out clips with absent, stale or failed features.")]
+Workers = Annotated[int | None, typer.Option(metavar="N", help="Start a local Dask cluster.")]
+Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join a Dask cluster.")]
+Wait = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for its first worker.")]
 
 
 @app.command()
@@ -56,12 +59,13 @@ def extract(
     stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A stage to compute. Repeatable.")] = None,
     needed_by: Annotated[str | None, typer.Option("--for", metavar="HEAD_OR_RUN", help="Compute its inputs.")] = None,
     assignments: Set = None,
+    split: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this split. Repeatable.")] = None,
     float32: Annotated[bool, typer.Option("--float32", help="No mixed precision.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Estimate time and disk; change nothing.")] = False,
     device: Device = "auto",
-    workers: Annotated[int | None, typer.Option(metavar="N", help="Start a local Dask cluster.")] = None,
-    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join a Dask cluster.")] = None,
-    wait: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for its first worker.")] = 10,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    wait: Wait = 10,
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
@@ -73,6 +77,7 @@ def extract(
         "needed_by": needed_by,
         "settings": parse_assignments(assignments or []),
         "float32": float32,
+        "splits": split or [],
         "cache": cache,
         "device": device,
     }
@@ -114,18 +119,53 @@ def train_head(
 @app.command()
 def evaluate(
     run: Annotated[Path, typer.Argument(help="A folder made by train-head.")],
-    split: str = "val",
+    split: Annotated[str | None, typer.Option(metavar="NAME", help="Default: val.")] = None,
     predictions: Annotated[Path | None, typer.Option(metavar="FILE", help="Write id, label and score as CSV.")] = None,
+    robustness: Annotated[bool, typer.Option("--robustness", help="Also by SNR, faces removed, people, clip.")] = False,
+    submission: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the test set's EvalAI JSON.")] = None,
     device: Device = "auto",
     skip_incomplete: Skip = False,
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
     """Score a run with Ego4D's mAP and accuracy."""
+    if submission:
+        if split not in (None, "test") or predictions or robustness or skip_incomplete:
+            raise InputError("--submission scores the whole test set, and takes no option that chooses rows.")
+        _finish(egocache.submit(run, submission, cache=cache, device=device), as_json)
+        return
     evaluation = egocache.evaluate(
-        run, split=split, predictions=predictions, cache=cache, device=device, skip_incomplete=skip_incomplete
+        run,
+        split=split or "val",
+        predictions=predictions,
+        robustness=robustness,
+        cache=cache,
+        device=device,
+        skip_incomplete=skip_incomplete,
     )
     _finish(evaluation, as_json)
+
+
+@app.command()
+def sweep(
+    file: Annotated[Path, typer.Argument(help="Heads, settings and seeds, in YAML.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets the runs and the tables.")] = Path("runs/sweeps"),
+    assignments: Set = None,
+    device: Device = "auto",
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    wait: Wait = 10,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Train and score a grid of runs, and tabulate them. Repeat the command to resume."""
+    from egocache.support.settings import parse_assignments
+
+    settings = parse_assignments(assignments or [])
+    result = egocache.sweep(
+        file, out=out, settings=settings, cache=cache, device=device, workers=workers, scheduler=scheduler, wait_s=wait
+    )
+    _finish(result, as_json, failed=bool(result.failures))
 
 
 @app.command()

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from egocache.cache_schema.status import Status
     from egocache.demo import DemoReport
     from egocache.heads.evaluation import Evaluation
+    from egocache.heads.submission import Submission
+    from egocache.heads.sweep import Sweep
     from egocache.pipeline.estimate import Estimate
     from egocache.pipeline.extract import ExtractReport
     from egocache.pipeline.ingest import IngestReport
@@ -80,20 +82,22 @@ def _estimate(estimate: "Estimate") -> None:
 
 
 def _evaluation(result: "Evaluation") -> None:
-    print(
-        f"{result.split}: mAP {_percent(result.map)}, accuracy {result.accuracy:.1f}, {result.utterances:,} utterances"
-    )
+    headline = f"mAP {_percent(result.map)}, accuracy {result.accuracy:.1f}"
+    print(f"{result.split}: {headline}, on {result.utterances:,} utterances of known speakers\n")
     rows = [
         (
-            s.unit,
-            "kept" if s.unknown_speakers else "left out",
-            f"{s.rows:,}",
-            _percent(s.map),
-            _percent(s.accuracy),
+            *(s.unit, "kept" if s.unknown_speakers else "left out", f"{s.rows:,}", _percent(s.map)),
+            *(" to ".join(map(_percent, s.map_interval or [None])), _percent(s.accuracy)),
         )
         for s in result.scores
     ]
-    _table(("Unit", "Unknown speakers", "Rows", "mAP", "Accuracy"), rows)
+    _table(("Unit", "Unknown speakers", "Rows", "mAP", "95% interval", "Accuracy"), rows)
+    titles = {"snr_db": "SNR (dB)", "faces_removed": "Share of faces removed", "people": "People", "clips": "Clip"}
+    for name, points in vars(result.robustness).items() if result.robustness else ():
+        if points:
+            print()
+            cells = [(p.at, f"{p.utterances:,}", _percent(p.map), _percent(p.accuracy)) for p in points]
+            _table((titles[name], "Utterances", "mAP", "Accuracy"), cells)
     if result.skipped_clips:
         print(f"This covers {result.coverage:.1%} of the split. Left out: {some(result.skipped_clips)}.")
 
@@ -104,6 +108,19 @@ def _trained(result: "Trained") -> None:
         _evaluation(result.val)
     else:
         print("There is no val score, as the cache has no labelled val split.")
+
+
+def _submission(result: "Submission") -> None:
+    print(f"Wrote {result.path}: a score for each of the {result.rows:,} face images of {result.segments:,} segments.")
+
+
+def _sweep(result: "Sweep") -> None:
+    from egocache.heads.sweep import HEADER
+
+    _table(HEADER, (row.cells() for row in result.rows))
+    print(f"Mean ± standard deviation, per utterance of known speakers. Runs, CSV and Markdown are in {result.out}.")
+    for run, cause in result.failures.items():
+        print(f"Failed: {run}: {cause}")
 
 
 def _status(status: "Status") -> None:
@@ -177,6 +194,8 @@ _BY_TYPE: dict[str, Any] = {
     "GarbageReport": _garbage,
     "IngestReport": _ingest,
     "Status": _status,
+    "Submission": _submission,
+    "Sweep": _sweep,
     "Trained": _trained,
     "Verification": _verification,
 }

@@ -12,10 +12,14 @@ from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.catalog import Catalog
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.store import Store
+from egocache.support.cluster import Cluster
 from egocache.support.errors import InputError
 
 if TYPE_CHECKING:
     from egocache.heads.evaluation import Evaluation
+    from egocache.heads.run import Run
+    from egocache.heads.submission import Submission
+    from egocache.heads.sweep import Sweep
     from egocache.pipeline.estimate import Estimate
     from egocache.pipeline.extract import ExtractReport
     from egocache.pipeline.ingest import IngestReport
@@ -50,6 +54,7 @@ def extract(
     needed_by: Location | None = None,
     settings: Values | None = None,
     float32: bool = False,
+    splits: Sequence[str] = (),
     cache: Location | None = None,
     device: str = "auto",
     workers: int | None = None,
@@ -63,23 +68,18 @@ def extract(
         needed_by: a head, for its inputs, or a run's folder, for the very recipes that it was trained on.
         settings: `STAGE.KEY` for stages, and plain keys for the head.
         float32: no mixed precision, in any stage.
+        splits: only these splits' clips.
         workers: start a local Dask cluster of this many processes.
         scheduler: join a Dask cluster, waiting up to `wait_s` for its first worker.
     """
-    from egocache.pipeline.extract import extract, in_process
+    from egocache.pipeline.extract import extract
 
-    engine = in_process(device)
-    if workers is not None or scheduler:
-        from egocache.pipeline.cluster import on_local_cluster, on_scheduler
-
-        if workers is not None and (scheduler or workers < 1):
-            raise InputError("Give either --workers N, with N at least 1, or --scheduler ADDRESS.")
-        engine = on_scheduler(scheduler, device, wait_s) if scheduler else on_local_cluster(workers or 1, device)
+    cluster = Cluster.requested(workers, scheduler, wait_s)
     store = Store(_cache_path(cache))
     if path:
         ingest(path, cache=store.root)
     store.state()
-    return extract(store, _recipes(store, stages, needed_by, settings or {}, float32), engine)
+    return extract(store, _recipes(store, stages, needed_by, settings or {}, float32), splits, device, cluster)
 
 
 def dry_run(
@@ -89,6 +89,7 @@ def dry_run(
     needed_by: Location | None = None,
     settings: Values | None = None,
     float32: bool = False,
+    splits: Sequence[str] = (),
     cache: Location | None = None,
     device: str = "auto",
 ) -> "Estimate":
@@ -106,7 +107,7 @@ def dry_run(
         catalog = Catalog.read(scratch, scratch.state().catalog)
         catalog.clips |= {clip.id: clip for clip in refresh(list(catalog.clips.values()))}
         recipes = in_order(_recipes(store, stages, needed_by, settings or {}, float32))
-        return estimate(Plan.make(store, catalog, recipes), scratch, device)
+        return estimate(Plan.make(store, catalog, recipes, splits), scratch, device)
 
 
 def _recipes(
@@ -119,7 +120,7 @@ def _recipes(
     if needed_by and (Path(needed_by) / "config.json").exists():
         from egocache.heads.run import Run
 
-        recipes += Run(needed_by).recipes.values()
+        recipes += Run(needed_by).scoring_recipes.values()
     elif needed_by:
         from egocache.heads.head import HEADS
 
@@ -163,18 +164,55 @@ def evaluate(
     *,
     split: str = "val",
     predictions: Location | None = None,
+    robustness: bool = False,
     cache: Location | None = None,
     device: str = "auto",
     skip_incomplete: bool = False,
 ) -> "Evaluation":
-    """Score a run. If no cache is named and the default does not exist, the run's own is used."""
+    """Score a run. Here and in `submit`, if no cache is named and `./cache` is absent, the run's own is used.
+
+    Args:
+        predictions: a CSV file for the id, label and score of the headline score's rows.
+        robustness: also score against noise, with faces removed, by people in view, and by clip.
+    """
     from egocache.heads.evaluation import evaluate
+
+    csv_path = Path(predictions) if predictions else None
+    return evaluate(*_run_and_cache(run, cache), split, device, skip_incomplete, csv_path, robustness)
+
+
+def submit(run: Location, out: Location, *, cache: Location | None = None, device: str = "auto") -> "Submission":
+    """Score Ego4D's test set and write the challenge's JSON file. Nothing is uploaded."""
+    from egocache.heads.submission import write_submission
+
+    return write_submission(*_run_and_cache(run, cache), Path(out), device)
+
+
+def _run_and_cache(path: Location, cache: Location | None) -> tuple["Run", Cache]:
     from egocache.heads.run import Run
 
-    opened = Run(run)
-    own_cache = opened.config.cache
+    run = Run(path)
+    own_cache = run.config.cache
     is_named = cache or os.environ.get("EGOCACHE_CACHE") or _cache_path(None).exists()
-    return evaluate(opened, open(cache if is_named else own_cache), split, device, skip_incomplete, predictions)
+    return run, open(cache if is_named else own_cache)
+
+
+def sweep(
+    file: Location,
+    *,
+    out: Location = "runs/sweeps",
+    settings: Values | None = None,
+    cache: Location | None = None,
+    device: str = "auto",
+    workers: int | None = None,
+    scheduler: str | None = None,
+    wait_s: float = 10,
+) -> "Sweep":
+    """Train and score every row of a sweep file with every seed. `settings` override the file's shared ones."""
+    from egocache.heads.sweep import sweep
+
+    cluster = Cluster.requested(workers, scheduler, wait_s)
+    return sweep(Path(file), open(cache), Path(out), settings or {}, device, cluster)
 
 
 def status(cache: Location | None = None) -> reporting.Status:

@@ -19,7 +19,7 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real re
 
 STAGE_FILES = {path.stem: str(path) for path in (Path(__file__).parent / "stages").glob("*.py")}
 CHEAP = [STAGE_FILES[name] for name in ("loudness", "colour", "grey")]
-CHEAP_INPUTS = {"audio": "loudness", "lips": "colour", "pose": "grey"}
+CHEAP_INPUTS = {"audio": "loudness", "lips": "colour", "pose": "grey", "psa": False}
 TINY_WHISPER = {"whisper.model": "openai/whisper-tiny"}
 
 

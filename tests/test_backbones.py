@@ -244,7 +244,7 @@ def test_pickled_code_in_a_checkpoint_does_not_run(tmp_path):
 def test_weights_download_once_and_bad_downloads_are_not_kept(tmp_path, dataset, released, monkeypatch):
     weights = released[1]
     (weights.parent / "page.pth").write_text("<html>This link has expired</html>")
-    monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / "downloads")
+    monkeypatch.setattr("egocache.pipeline.weights.user_cache_path", lambda name: tmp_path)
     handler = partial(http.server.SimpleHTTPRequestHandler, directory=weights.parent)
     egocache.ingest(one_clip(tmp_path / "one", dataset.folder / "0.mp4", 0, 0.03))
 
@@ -257,7 +257,7 @@ def test_weights_download_once_and_bad_downloads_are_not_kept(tmp_path, dataset,
         for name, cause in ("page.pth", "not the expected checkpoint"), ("absent.pth", "404"):
             with pytest.raises(InputError, match=rf"{cause}.*sixdrepnet\.weights=FILE.*landmark-pose"):
                 extract(f"{address}/{name}")
-        assert not list((tmp_path / "downloads").iterdir())
+        assert not list((tmp_path / "weights").iterdir())
         assert extract(f"{address}/{weights.name}").computed == 1
         server.shutdown()
     assert extract(f"{address}/{weights.name}").reused == 1

@@ -7,7 +7,7 @@ import pytest
 from support import run_json
 
 import egocache
-from egocache.demo import POSE, SAMPLE, run_demo
+from egocache.demo import HEAD, SAMPLE, run_demo
 from egocache.support.errors import InputError
 
 
@@ -26,7 +26,7 @@ def test_the_demo_needs_both_modalities_and_learns_nothing_from_shuffled_labels(
             segment["target"] = target
         path.write_text(json.dumps(document))
     egocache.ingest("demo/data", cache="demo/cache")
-    assert 35 < egocache.train_head("egoadapt", settings=POSE, cache="demo/cache").val.map < 68  # 56 rows are noisy
+    assert 35 < egocache.train_head("egoadapt", settings=HEAD, cache="demo/cache").val.map < 68  # 56 rows are noisy
 
 
 def test_val_shares_no_sentence_with_train():

@@ -7,9 +7,11 @@ import torch
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.cache import Features
 from egocache.cache_schema.dataset import Example, Item, UtteranceDataset
-from egocache.heads.builtin.egoadapt import EgoAdapt
+from egocache.heads.builtin.egoadapt import EgoAdapt, consistency
 from egocache.heads.head import per_utterance
 from egocache.heads.layers import Attention, focal_loss, hold_on_frames, pool_on_frames
+from egocache.pipeline.rotations import rotation_from_6d
+from egocache.support.errors import InputError
 
 WIDTHS = {"audio": 6, "lips": 5, "pose": 3}
 collate = UtteranceDataset.collate
@@ -38,7 +40,7 @@ def item(start_ms, end_ms, face_share=0.7, has_sound=True, lip_stride=1):
 def head(**values):
     torch.manual_seed(0)
     settings = EgoAdapt.Settings.parse({"width": 16, "cross_layers": 2, **values}, "egoadapt")
-    return EgoAdapt(settings, {role: WIDTHS[role] for role in settings.inputs()}).eval()
+    return EgoAdapt(settings, {role: WIDTHS[role] for role in settings.inputs() if role in WIDTHS}).eval()
 
 
 VARIANTS = [{}, {"vmma": "fine"}, {"vmma": "none"}, {"visual": False}, {"audio": None}, {"pose": None}, {"lips": None}]
@@ -115,3 +117,73 @@ def test_focal_loss():
     logits, labels = torch.tensor([math.log(4)] * 2), torch.tensor([1.0, 0])  # a probability of 0.8
     expected = [-0.25 * 0.2**2 * math.log(0.8), -0.75 * 0.8**2 * math.log(0.2)]
     assert focal_loss(logits, labels, 0.25, 2).tolist() == pytest.approx(expected, rel=1e-5)
+
+
+def with_noise(items, offsets):
+    """Variant v of the noisy audio is the clean audio plus `offsets[v]`."""
+    for each in items:
+        audio = each.features["audio"]
+        variants = np.stack([audio.values + offset for offset in offsets], axis=1)
+        each.features["noisy_audio"] = Features(variants, audio.times, audio.present, {})
+    return collate(items)
+
+
+def test_equation_5():
+    rotation = rotation_from_6d(np.array([[0.0, 3, 4, 2, 5, 0]]))[0]
+    # b1 = (0, 0.6, 0.8); a2 less its 3 along b1 is (2, 3.2, -2.4), of squared length 20.
+    b2 = np.array([2, 3.2, -2.4]) / math.sqrt(20)
+    np.testing.assert_allclose(rotation.T, [[0, 0.6, 0.8], b2, np.array([-4, 1.6, -1.2]) / math.sqrt(20)], atol=1e-12)
+
+
+def test_equation_13_cannot_be_met_by_shrinking():
+    noisy, clean = torch.tensor([[1.0, -1, 1, -1]]), torch.tensor([[1.0, -1, -1, 1]])
+    assert consistency(noisy, clean).item() == pytest.approx((0 + 0 + 4 + 4) / 4, rel=1e-4)
+    assert consistency(noisy / 10 + 5, clean / 10 + 5).item() == pytest.approx(2, rel=0.01)
+
+
+def test_equation_18_sums_the_three_cross_attentions():
+    model, batch, inputs = head(cross_layers=1, vmma="none"), collate([item(0, 400)]), []
+    model.fusion.register_forward_pre_hook(lambda module, arguments: inputs.append(arguments[0]))
+    model(batch)
+    pose, lips, audio = (model.encode(role, batch) for role in ("pose", "lips", "audio"))
+    (head_lip,), (lip_audio,), (audio_head,) = model.cross
+    parts = (
+        head_lip(pose, lips, batch.frames),
+        lip_audio(lips, audio, batch.frames),
+        audio_head(audio, pose, batch.frames),
+    )
+    torch.testing.assert_close(inputs[0], sum(parts))
+
+
+def test_psa_gives_half_the_utterances_a_random_variant():
+    batch = with_noise([item(0, 20 + index % 2) for index in range(600)], offsets=[1, 2])
+    heard, is_noisy = head().add_noise(batch)
+    offsets = (heard["audio"].values - batch["audio"].values)[:, 0, 0].round()
+    assert is_noisy.tolist() == (offsets > 0).tolist()
+    assert offsets.long().bincount().tolist() == pytest.approx([300, 150, 150], abs=35)
+
+
+def test_psa_adds_equation_13_and_trains_the_audio_module_alone():
+    batch = with_noise([item(0, 1000)], offsets=[1])
+    plain, weighted = (head(psa_probability=1, psa_weight=weight) for weight in (0, 3))
+    losses = [model.loss(batch) for model in (plain, weighted)]
+    distance = consistency(plain.encode("audio", plain.add_noise(batch)[0]), plain.encode("audio", batch)).mean()
+    assert distance > 0.05
+    torch.testing.assert_close(losses[1] - losses[0], 3 * distance)
+    sum(losses).backward()
+    pairs = zip(plain.named_parameters(), weighted.parameters(), strict=True)
+    moved = {name.split(".")[1] for (name, a), b in pairs if not torch.allclose(a.grad, b.grad, atol=1e-6)}
+    assert moved == {"audio"}
+
+
+def test_switches_and_the_paper_preset():
+    def parse(**values):
+        return EgoAdapt.Settings.parse(values, "egoadapt")
+
+    assert list(parse().inputs()) == ["audio", "noisy_audio", "lips", "pose"]
+    assert list(parse(vstr=False, psa=False).inputs()) == ["audio", "lips"]
+    assert list(parse(audio="none").inputs()) == ["lips", "pose"]
+    paper = parse(preset="paper", epochs=3)
+    assert (paper.batch_size, paper.learning_rate, paper.epochs) == (1, 1e-5, 3)
+    with pytest.raises(InputError, match="Did you mean 'paper'"):
+        parse(preset="papre")

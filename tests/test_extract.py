@@ -40,7 +40,7 @@ def test_a_cached_upstream_gives_what_a_fresh_one_does(cache, dataset):
 
 def test_for_a_head_extracts_its_inputs_only(dataset):
     report = egocache.extract(dataset.folder, needed_by="egoadapt", settings={"visual": "false", **TINY_WHISPER})
-    assert {recipe.partition("@")[0] for recipe in report.recipes} == {"whisper"}
+    assert {recipe.partition("@")[0] for recipe in report.recipes} == {"whisper", "whisper-noisy"}
 
 
 def test_forcing_float32_is_another_recipe(dataset):

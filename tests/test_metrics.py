@@ -3,7 +3,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from egocache.heads.metrics import accuracy, mean_average_precision
+from egocache.heads.metrics import accuracy, map_interval, mean_average_precision
 
 
 def official(labels, scores):
@@ -40,3 +40,14 @@ def test_ties_do_not_depend_on_row_order(rows, random):
 def test_constant_scores_are_chance_and_one_class_has_no_score():
     assert mean_average_precision([1, 1, 1, 0], [0.3] * 4) == 50
     assert mean_average_precision([1, 1], [0.3, 0.4]) is None
+
+
+def test_the_interval_resamples_clips_not_rows():
+    rng = np.random.default_rng(0)
+    labels, clips = rng.integers(0, 2, 200), np.arange(200) // 10
+    scores = labels + rng.normal(size=200)
+    low, high = map_interval(labels, scores, clips)
+    assert low < mean_average_precision(labels, scores) < high
+    assert 5 < high - low < 25
+    assert map_interval(*(np.repeat(each, 30) for each in (labels, scores, clips))) == pytest.approx((low, high))
+    assert map_interval(labels, scores, np.zeros(200)) is None

@@ -20,7 +20,7 @@ from distributed import LocalCluster
 from support import CHEAP, CHEAP_INPUTS, STAGE_FILES, Dataset, as_bytes, command_line, run_cli, snapshot, stage_options
 
 import egocache
-from egocache.pipeline.cluster import local_client
+from egocache.support.cluster import local_client
 from egocache.support.errors import EgocacheError, InputError
 from egocache.support.settings import as_options
 

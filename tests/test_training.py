@@ -146,7 +146,9 @@ def test_incomplete_clips_are_refused_unless_skipped(learnable, tmp_path):
 
 def test_whisper_alone_is_enough_by_the_command_that_the_error_gives(dataset):
     egocache.extract(dataset.folder, stages=["whisper"], settings=TINY_WHISPER)
-    with pytest.raises(NotExtractedError, match="egocache extract --stage clip --stage sixdrepnet") as error:
+    with pytest.raises(
+        NotExtractedError, match="egocache extract --stage whisper-noisy --stage clip --stage sixdrepnet"
+    ) as error:
         egocache.train_head("egoadapt", settings={"epochs": 1})
     trained = run_json(*shlex.split(str(error.value).splitlines()[-1])[1:])
     assert list(Run(trained["run"]).recipes) == ["audio"]

@@ -130,9 +130,9 @@ class Cache:
         standings = coverage(self.store, recipe, map(self.clip, clip_ids))
         return {clip: f"{found.condition}: {found.reason}" for clip, found in standings.items() if not found.group}
 
-    def extract_command(self, stages: Iterable[str]) -> str:
-        options = [word for stage in stages for word in ("--stage", stage)]
-        return command("extract", *options, "--cache", self.store.root)
+    def extract_command(self, stages: Iterable[str], *options: str) -> str:
+        names = [word for stage in stages for word in ("--stage", stage)]
+        return command("extract", *names, *options, "--cache", self.store.root)
 
     def entry(self, recipe: Recipe, clip_id: str) -> Entry:
         if (recipe.key, clip_id) not in self._entries:

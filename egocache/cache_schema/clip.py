@@ -8,26 +8,26 @@ import xxhash
 
 from egocache.cache_schema.annotations import Boxes, Utterance
 from egocache.cache_schema.recipe import Facet
-from egocache.support.digests import digest_file, digest_json
+from egocache.support.digests import digest_json, digest_path, stamp_of
 
 
 class Media(msgspec.Struct, frozen=True, kw_only=True):
     """Where a clip's sound and picture are. The file need not exist."""
 
     path: str
+    is_segment: bool = False  # the path is a folder of Ego4D's test set, with sound and face crops
     offset_s: float = 0.0  # where the clip starts in the file
     duration_s: float | None = None  # None: to the end of the file
     from_first_frame: bool = False  # time zero is the first picture, not the start of the file
     box_frame_width: int | None = None  # width of the picture that boxes refer to, if not the file's
     box_only: bool = False  # backbones see the box alone, stretched square, as in Ego4D's test set
     digest: str = ""  # of the file's bytes; empty if it was never seen
-    stamp: tuple[int, ...] = ()  # size and change times when the digest was taken
+    stamp: str = ""  # of its size and change times when the digest was taken
 
     def refreshed(self) -> "Media":
         """With the digest of the file as it is now. If the file is out of reach, the last one stands."""
         try:
-            status = Path(self.path).stat()
-            stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            stamp = stamp_of(Path(self.path))
             if stamp == self.stamp:
                 return self
             return msgspec.structs.replace(self, digest=_digest_once(self.path, stamp), stamp=stamp)
@@ -36,13 +36,15 @@ class Media(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def identity(self) -> str:
-        return digest_json([self.digest, self.offset_s, self.duration_s, self.from_first_frame, self.box_frame_width])
+        return digest_json(
+            [self.digest, self.offset_s, self.duration_s, self.from_first_frame, self.box_frame_width, self.box_only]
+        )
 
 
 @functools.lru_cache(maxsize=4096)
-def _digest_once(path: str, stamp: tuple[int, ...]) -> str:
+def _digest_once(path: str, stamp: str) -> str:
     """Clips often share a file."""
-    return digest_file(Path(path))
+    return digest_path(Path(path))
 
 
 class Clip(msgspec.Struct, frozen=True, kw_only=True):

@@ -40,7 +40,7 @@ class Item(NamedTuple):
 class Stream:
     """One stage's features for a batch, padded on the right."""
 
-    values: Tensor  # [batch, steps, dim], float32; zeros where not present
+    values: Tensor  # [batch, steps, dim], or [batch, steps, variants, dim]; float32; zeros where not present
     present: Tensor  # [batch, steps]; false on padding, and where there was no face or no sound
     valid: Tensor  # [batch, steps]; false on padding only
     frame: Tensor  # [batch, steps], the utterance's 30 Hz frame in which each step begins, from 0
@@ -58,6 +58,9 @@ class Batch:
 
     def __getitem__(self, name: str) -> Stream:
         return self.streams[name]
+
+    def replacing(self, name: str, stream: Stream) -> Self:
+        return replace(self, streams={**self.streams, name: stream})
 
     def to(self, device: torch.device) -> Self:
         streams = {name: stream.to(device) for name, stream in self.streams.items()}
@@ -122,6 +125,12 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
         subset = copy.copy(self)
         subset.examples = list(examples)
         return subset
+
+    def reading(self, names: Iterable[str]) -> Self:
+        """The same examples, with these streams only."""
+        narrower = copy.copy(self)
+        narrower.recipes = {name: self.recipes[name] for name in names}
+        return narrower
 
     def missing_shares(self, name: str) -> np.ndarray:
         """For each example, the share of a stream's steps that are not present. Reads no values."""

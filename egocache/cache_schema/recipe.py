@@ -66,6 +66,10 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return f"{self.stage}@{self.key[:8]}"
 
     @property
+    def backbone_settings(self) -> dict[str, Any]:
+        return backbone_settings(self.settings)
+
+    @property
     def lineage(self) -> list["Recipe"]:
         """This recipe and all that it builds on, upstream first."""
         return [*in_order(self.upstream.values()), self]
@@ -98,6 +102,11 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         for name in sorted(self.upstream.keys() & other.upstream.keys()):
             changes += self.upstream[name].changes_from(other.upstream[name])
         return changes
+
+
+def backbone_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that decide the values, without the one that only decides whose speech is covered."""
+    return {key: value for key, value in settings.items() if key != "wearer"}
 
 
 def in_order(recipes: Iterable[Recipe]) -> list[Recipe]:

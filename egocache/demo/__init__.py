@@ -17,11 +17,11 @@ SAMPLE = Path(__file__).parent / "sample"
 
 # Exact Whisper and CLIP on every frame would take a quarter of an hour on two cores without bfloat16.
 QUICK = {"whisper.padding_stride": 24, "clip.frame_stride": 8}
-POSE: dict[str, object] = {"pose": "landmark-pose"}
+HEAD: dict[str, object] = {"pose": "landmark-pose", "psa": False}  # no download, and no noisy copies to encode
 _HEADS: dict[str, tuple[str, dict[str, object]]] = {
-    "audio and video": ("run", POSE),
-    "audio only": ("run-audio-only", {"visual": False}),
-    "video only": ("run-visual-only", {**POSE, "audio": None}),
+    "audio and video": ("run", HEAD),
+    "audio only": ("run-audio-only", {**HEAD, "visual": False}),
+    "video only": ("run-visual-only", {**HEAD, "audio": None}),
 }
 
 
@@ -40,7 +40,7 @@ def run_demo(out: Path, device: str = "auto") -> DemoReport:
     shutil.copytree(SAMPLE, data, dirs_exist_ok=True, copy_function=shutil.copyfile)
 
     log.info("Extracting features from the synthetic sample, with quick settings: %s", QUICK)
-    report = workflows.extract(data, needed_by="egoadapt", settings={**QUICK, **POSE}, cache=cache, device=device)
+    report = workflows.extract(data, needed_by="egoadapt", settings={**QUICK, **HEAD}, cache=cache, device=device)
     if report.failed:
         raise EgocacheError(f"The sample could not be extracted: {report.failures[0]['cause']}")
     heads = {}

@@ -1,27 +1,20 @@
 """Scores a run. Published numbers differ in what a row is, so every score here says which unit it uses."""
 
-import csv
-import io
-import os
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import numpy.typing as npt
-import torch
 
-from egocache.cache_schema.annotations import UNKNOWN_SPEAKER
 from egocache.cache_schema.cache import Cache
-from egocache.cache_schema.catalog import read_boxes
-from egocache.cache_schema.dataset import Example, UtteranceDataset, select
-from egocache.heads.metrics import accuracy, mean_average_precision
+from egocache.cache_schema.dataset import select
+from egocache.heads.metrics import accuracy, map_interval, mean_average_precision
+from egocache.heads.robustness import Robustness, measure_robustness
 from egocache.heads.run import Run
+from egocache.heads.scored import Scored, in_view
 from egocache.support.errors import InputError
-from egocache.support.files import write_atomically
-from egocache.support.hardware import choose_device
-from egocache.support.settings import command
+from egocache.support.files import write_csv
 
 Unit = Literal["utterance", "frame", "face frame"]
 
@@ -32,6 +25,7 @@ class Score:
     unknown_speakers: bool  # whether speaker "-1" is kept
     rows: int
     map: float | None  # None unless both labels occur
+    map_interval: tuple[float, float] | None  # 95%, by resampling clips
     accuracy: float
 
 
@@ -48,6 +42,7 @@ class Evaluation:
     coverage: float  # the share of the split's utterances that were scored
     skipped_clips: list[str]
     scores: list[Score]
+    robustness: Robustness | None
 
 
 def has_val(cache: Cache) -> bool:
@@ -63,70 +58,48 @@ def evaluate(
     split: str,
     device: str,
     skip_incomplete: bool,
-    predictions: str | os.PathLike[str] | None = None,
+    predictions: Path | None = None,
+    robustness: bool = False,
 ) -> Evaluation:
-    scorer = run.load().to(choose_device(device))
     known_count = len(select(cache, split, labelled=True, unknown_speakers=False))
-    examples = select(cache, split, labelled=True, unknown_speakers=True)
-    mend = command("extract", "--for", run.path, "--cache", cache.store.root)
-    data = UtteranceDataset(cache, run.recipes, examples, skip_incomplete, mend)
-    if split != "train":
-        run.seen.refuse_overlap(map(cache.clip, data.clips), split)
-
-    logits = scorer.logits(data)
-    utterance_scores = scorer.probabilities(logits.utterances)
-    frame_scores = scorer.probabilities(torch.cat(logits.frames))
-    labels = np.array([example.label for example in data.examples])
-    is_known = np.array([example.span.speaker != UNKNOWN_SPEAKER for example in data.examples])
-    owner = np.repeat(np.arange(len(data)), [len(frames) for frames in logits.frames])
-    has_face = _has_face(cache, data.examples)
-    units: dict[Unit, tuple[npt.NDArray[np.intp], npt.NDArray[np.float64]]] = {
-        "utterance": (np.arange(len(data)), utterance_scores),
-        "frame": (owner, frame_scores),
-        "face frame": (owner[has_face], frame_scores[has_face]),
-    }
-    scores = []
-    for unit, (rows, values) in units.items():
-        for keep_unknown in False, True:
-            kept = is_known[rows] | keep_unknown
-            if kept.any():
-                pair = labels[rows[kept]], values[kept]
-                scores.append(
-                    Score(unit, keep_unknown, int(kept.sum()), mean_average_precision(*pair), accuracy(*pair))
-                )
+    scored = Scored.of(run, cache, split, device, labelled=True, skip_incomplete=skip_incomplete)
+    if not scored.is_known.any():
+        raise InputError(f"No clip of split '{split}' with a known speaker has its features. Extract them first.")
     if predictions:
-        headline = [
-            (e, score) for e, score, known in zip(data.examples, utterance_scores, is_known, strict=True) if known
-        ]
-        _write_predictions(Path(predictions), headline)
+        rows = zip(scored.data.examples, scored.utterance_scores.tolist(), scored.is_known, strict=True)
+        write_csv(predictions, ["id", "label", "score"], [(e.id, e.label, score) for e, score, known in rows if known])
+    headline, *_ = scores = list(_scores(scored))
     return Evaluation(
         run=str(run.path),
         cache=str(cache.store.root),
         split=split,
-        map=scores[0].map,
-        accuracy=scores[0].accuracy,
-        utterances=scores[0].rows,
-        coverage=int(is_known.sum()) / known_count,
-        skipped_clips=data.skipped_clips,
+        map=headline.map,
+        accuracy=headline.accuracy,
+        utterances=headline.rows,
+        coverage=headline.rows / known_count,
+        skipped_clips=scored.data.skipped_clips,
         scores=scores,
+        robustness=measure_robustness(scored, split) if robustness else None,
     )
 
 
-def _has_face(cache: Cache, examples: list[Example]) -> npt.NDArray[np.bool_]:
-    """For every frame of every example. It comes from the boxes, so all heads are scored on the same rows."""
-    masks = []
-    for clip, spoken in groupby(examples, key=lambda example: example.clip):
-        boxes = read_boxes(cache.store, cache.clip(clip).annotations["faces"])
-        masks += [~np.isnan(boxes.at(e.span.speaker, np.array(e.frames))[:, 0]) for e in spoken]
-    return np.concatenate(masks)
-
-
-def _write_predictions(path: Path, rows: list[tuple[Example, float]]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["id", "label", "score"])
-    for example, score in rows:
-        is_formula = example.id.startswith(("=", "+", "-", "@"))  # an apostrophe keeps it text in a spreadsheet
-        writer.writerow(["'" * is_formula + example.id, example.label, float(score)])
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, text.getvalue().encode())
+def _scores(scored: Scored) -> Iterator[Score]:
+    labels, is_known = scored.labels, scored.is_known
+    _, clips = np.unique([example.clip for example in scored.data.examples], return_inverse=True)
+    owner = np.repeat(np.arange(len(labels)), [len(frames) for frames in scored.frame_scores])
+    frame_scores = np.concatenate(scored.frame_scores)
+    has_face = np.concatenate([in_view(boxes, e.span.speaker, e) for e, boxes in scored.with_boxes()])
+    # For each unit, the example that each row belongs to, and the row's score.
+    units: dict[Unit, tuple[np.ndarray, np.ndarray]] = {
+        "utterance": (np.arange(len(labels)), scored.utterance_scores),
+        "frame": (owner, frame_scores),
+        "face frame": (owner[has_face], frame_scores[has_face]),
+    }
+    for unit, (examples, values) in units.items():
+        for keep_unknown in False, True:
+            if (kept := is_known[examples] | keep_unknown).any():
+                pair = labels[examples[kept]], values[kept]
+                interval = map_interval(*pair, clips[examples[kept]])
+                yield Score(
+                    unit, keep_unknown, int(kept.sum()), mean_average_precision(*pair), interval, accuracy(*pair)
+                )

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from egocache.cache_schema.dataset import Batch, UtteranceDataset
 from egocache.heads.layers import Standardise, masked_mean
 from egocache.support.registry import Registry
-from egocache.support.settings import Settings
+from egocache.support.settings import Settings, suggest
 
 _OFF = ("none", "false", "off", "")
 
@@ -28,9 +28,14 @@ class Input:
     """
 
     alternatives: tuple[str, ...] = ()  # suggested when the cache lacks the default; never substituted
+    training_only: bool = False  # given to `loss`, and not needed for scoring
+    follows: str = ""  # a role whose backbone this one must share
 
 
 class HeadSettings(Settings):
+    presets: ClassVar[Mapping[str, Mapping[str, object]]] = {}
+
+    preset: str = Field("default", description="A named set of values, which other settings override")
     epochs: int = Field(40, ge=1)
     patience: int = Field(10, ge=1, description="Stop after this many epochs with no gain on the tuning split")
     batch_size: int = Field(16, ge=1)
@@ -48,6 +53,14 @@ class HeadSettings(Settings):
     def inputs(self) -> dict[str, str]:
         """The stage for each role that is in use."""
         return {role: stage for role in self.roles() if (stage := getattr(self, role))}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, values: dict[str, Any]) -> dict[str, Any]:
+        preset = str(values.get("preset", "default"))
+        if preset != "default" and preset not in cls.presets:
+            raise ValueError(f"there is no preset '{preset}'. {suggest(preset, ['default', *cls.presets])}".rstrip("."))
+        return {**cls.presets.get(preset, {}), **values}
 
     @pydantic.field_validator("*", mode="before")
     @classmethod

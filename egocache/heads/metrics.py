@@ -3,23 +3,50 @@
 import numpy as np
 import numpy.typing as npt
 
+_RESAMPLES = 500
+
+Floats = npt.NDArray[np.float64]
+
 
 def mean_average_precision(labels: npt.ArrayLike, scores: npt.ArrayLike) -> float | None:
     """The mean of both classes' interpolated average precision; None unless both occur. Chance is near 50."""
-    is_positive, scores = np.asarray(labels, dtype=bool), np.asarray(scores, dtype=np.float64)
-    if is_positive.all() or not is_positive.any():
-        return None
-    return 50 * (_average_precision(is_positive, scores) + _average_precision(~is_positive, -scores))
-
-
-def _average_precision(is_hit: npt.NDArray[np.bool_], scores: npt.NDArray[np.float64]) -> float:
-    """All-point VOC. Tied rows enter together; the official code takes them in whichever order they sort."""
-    _, rank = np.unique(-scores, return_inverse=True)
-    hits = np.bincount(rank, weights=is_hit)
-    precision = hits.cumsum() / np.bincount(rank).cumsum()
-    interpolated = np.maximum.accumulate(precision[::-1])[::-1]
-    return float(hits @ interpolated / hits.sum())
+    return _Ranking(labels, scores).mean_average_precision(1.0)
 
 
 def accuracy(labels: npt.ArrayLike, scores: npt.ArrayLike) -> float:
     return 100 * float(np.mean((np.asarray(scores) >= 0.5) == np.asarray(labels, dtype=bool)))
+
+
+def map_interval(labels: npt.ArrayLike, scores: npt.ArrayLike, clips: npt.ArrayLike) -> tuple[float, float] | None:
+    """A 95% bootstrap interval. Whole clips are resampled, since a clip's rows are not independent."""
+    names, clip = np.unique(np.asarray(clips), return_inverse=True)
+    if len(names) < 2:
+        return None
+    ranking = _Ranking(labels, scores)
+    draws = np.random.default_rng(0).multinomial(len(names), np.full(len(names), 1 / len(names)), _RESAMPLES)
+    values = [value for counts in draws if (value := ranking.mean_average_precision(counts[clip])) is not None]
+    return (float(np.percentile(values, 2.5)), float(np.percentile(values, 97.5))) if values else None
+
+
+class _Ranking:
+    """Tied rows share a rank and enter together; the official code takes them in whichever order they sort."""
+
+    def __init__(self, labels: npt.ArrayLike, scores: npt.ArrayLike) -> None:
+        distinct, rank = np.unique(-np.asarray(scores, dtype=np.float64), return_inverse=True)
+        self._cell = np.asarray(labels, dtype=bool) * len(distinct) + rank
+        self._cell_count = 2 * len(distinct)
+
+    def mean_average_precision(self, weights: npt.ArrayLike) -> float | None:
+        """With each row counted `weights` times."""
+        counts = np.bincount(self._cell, np.broadcast_to(weights, self._cell.shape), self._cell_count)
+        negatives, positives = counts.astype(np.float64).reshape(2, -1)
+        if not (positives.any() and negatives.any()):
+            return None
+        return 50 * (_average_precision(positives, negatives) + _average_precision(negatives[::-1], positives[::-1]))
+
+
+def _average_precision(hits: Floats, misses: Floats) -> float:
+    """All-point VOC, from the counts at each rank."""
+    precision = hits.cumsum() / (hits + misses).cumsum().clip(min=1)
+    interpolated = np.maximum.accumulate(precision[::-1])[::-1]
+    return float((hits * interpolated).sum() / hits.sum())

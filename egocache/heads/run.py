@@ -11,7 +11,6 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from egocache.cache_schema.recipe import Recipe
-from egocache.heads.head import HEADS
 from egocache.heads.scorer import Scorer
 from egocache.heads.splits import Seen
 from egocache.support.errors import InputError
@@ -24,7 +23,9 @@ FORMAT = 1
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     head: str  # a name, or the path of the user's file
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # resolved
+    given: dict[str, str]  # those that the user set
+    training_only: list[str]  # roles
     seed: int
     cache: str
     data: str  # digest of the training utterances, their labels and their entries
@@ -61,6 +62,10 @@ class Run:
         return self._read("recipes", dict[str, Recipe])
 
     @property
+    def scoring_recipes(self) -> dict[str, Recipe]:
+        return {role: recipe for role, recipe in self.recipes.items() if role not in self.config.training_only}
+
+    @property
     def seen(self) -> Seen:
         return self._read("seen", Seen)
 
@@ -72,10 +77,7 @@ class Run:
 
     def resume_command(self) -> str:
         config = self.config
-        defaults = HEADS.find(config.head).Settings.model_fields
-        changed = {key: value for key, value in config.settings.items() if value != defaults[key].default}
-        options = as_options(changed)
-        options += ["--skip-incomplete"] * config.skip_incomplete
+        options = as_options(config.given) + ["--skip-incomplete"] * config.skip_incomplete
         return command(
             "train-head",
             config.head,

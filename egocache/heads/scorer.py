@@ -1,6 +1,6 @@
 """A head with its calibration: what a run stores, and what turns features into probabilities."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
-from egocache.cache_schema.dataset import UtteranceDataset
+from egocache.cache_schema.dataset import Batch, UtteranceDataset
 from egocache.cache_schema.recipe import Recipe
 from egocache.heads.batching import batches
 from egocache.heads.head import HEADS, Head, per_utterance
@@ -37,12 +37,12 @@ class Scorer(nn.Module):
         self.register_buffer("offset", torch.tensor(0.0))
 
     @torch.no_grad()
-    def logits(self, data: UtteranceDataset) -> Logits:
-        """Before calibration."""
+    def logits(self, data: UtteranceDataset, edit: Callable[[Batch], Batch] = lambda batch: batch) -> Logits:
+        """Before calibration. `edit` changes each batch first."""
         self.eval()
         by_id: dict[str, tuple[Tensor, Tensor]] = {}
         for batch in batches(data, _SCORING_BATCH, self.slope.device):
-            output = self.head(batch)
+            output = self.head(edit(batch))
             frames = output.reshape(len(output), -1).expand_as(batch.frames).cpu()
             rows = zip(batch.ids, per_utterance(output, batch).cpu(), frames, batch.frames.cpu(), strict=True)
             by_id |= {name: (logit, row[mask]) for name, logit, row, mask in rows}

@@ -36,6 +36,7 @@ class Seen(msgspec.Struct, frozen=True):
     clips: list[str]
     groups: list[str]
     media: list[str]
+    box_only: list[bool]  # the ways in which faces were cropped
 
     @classmethod
     def of(cls, clips: Sequence[Clip]) -> "Seen":
@@ -43,6 +44,7 @@ class Seen(msgspec.Struct, frozen=True):
             clips=sorted({clip.id for clip in clips}),
             groups=sorted({clip.group for clip in clips}),
             media=sorted({clip.media.digest for clip in clips if clip.media and clip.media.digest}),
+            box_only=sorted({clip.media.box_only for clip in clips if clip.media}),
         )
 
     def refuse_overlap(self, clips: Iterable[Clip], split: str) -> None:

@@ -22,6 +22,7 @@ from egocache.support.digests import digest_json
 from egocache.support.errors import InputError
 from egocache.support.hardware import choose_device
 from egocache.support.registry import is_file_reference, name_of
+from egocache.support.settings import as_text
 from egocache.support.terminal import log
 
 _LOCK = ".lock"
@@ -51,12 +52,16 @@ def train(
     held_out = tuning_groups(examples, cache.catalog.clips)
     training = data.subset(e for e in data.examples if cache.clip(e.clip).group not in held_out)
     tuning = data.subset(e for e in data.examples if cache.clip(e.clip).group in held_out)
+    training_only = [role for role in recipes if settings.roles()[role].training_only]
+    tuning = tuning.reading(role for role in recipes if role not in training_only)
     _check(training, tuning)
 
     entries = [recipe.entry_key(clip.facets) for recipe in recipes.values() for clip in clips]
     config = Config(
         head=str(Path(head).absolute()) if is_file_reference(head) else head,
         settings=settings.model_dump(mode="json"),
+        given={key: as_text(value) for key, value in given.items()},
+        training_only=training_only,
         seed=seed,
         cache=str(cache.store.root),
         data=digest_json([training.examples, tuning.examples, entries]),
@@ -116,7 +121,7 @@ def _new_folder(head: str) -> Path:
 def _check_folder(run: Run, config: Config) -> None:
     if run.exists:
         stored, wanted = (msgspec.structs.asdict(each) | each.settings for each in (run.config, config))
-        names = [name for name in wanted if name not in ("cache", "settings", "skip_incomplete")]
+        names = [name for name in wanted if name not in ("cache", "settings", "given", "skip_incomplete")]
         if differing := [name for name in names if stored.get(name) != wanted[name]]:
             raise InputError(f"{run.path} holds a run with other {', '.join(differing)}. Choose another --out.")
     elif run.path.exists() and (run.path.is_file() or any(not p.name.startswith(".") for p in run.path.iterdir())):

@@ -14,6 +14,7 @@ from egocache.pipeline.clip_data import ClipData
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Sound, sounds_at
 from egocache.pipeline.stage import AudioStage, Speech
 from egocache.pipeline.task import Task
+from egocache.support.digests import digest_json
 from egocache.support.prefetch import prefetched
 
 _WINDOW_SAMPLES = AudioStage.window_s * SAMPLE_RATE_HZ
@@ -69,11 +70,14 @@ def _encode(task: Task, pairs: list[tuple[Window, Sound]], track_of: dict[Span, 
     stage = cast(AudioStage, task.loaded.stage)
     audible = [(window, sound) for window, sound in pairs if sound.heard.any()]
     audible.sort(key=lambda pair: len(pair[0].samples))  # batches of like lengths waste less
+    recording = task.clip.media and task.clip.media.identity
     outputs: dict[Window, dict[str, Array]] = {}
 
     def encode(batch: slice) -> None:
         windows = [window for window, _ in audible[batch]]
-        speech = [Speech(window.span, sound.waveform) for window, sound in audible[batch]]
+        speech = [
+            Speech(w.span, digest_json([recording, w.span, w.samples.start]), s.waveform) for w, s in audible[batch]
+        ]
         outputs.update(zip(windows, stage.encode(speech), strict=True))
         task.on_progress(len(windows) * share_per_window)
 

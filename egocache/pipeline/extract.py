@@ -1,25 +1,22 @@
 """Computes the entries that a cache lacks, in this process or on a Dask cluster."""
 
 import shutil
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from filelock import Timeout
 from rich.filesize import decimal
 
 from egocache.cache_schema.catalog import Catalog, record_media
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.store import Store
+from egocache.pipeline.engines import in_process, on_cluster
 from egocache.pipeline.ingest import refresh
 from egocache.pipeline.plan import Job, Outcome, Plan
+from egocache.support.cluster import Cluster
 from egocache.support.errors import EgocacheError
 from egocache.support.terminal import log, progress
-
-# Runs a plan's jobs, and yields each with its outcomes. The callback takes a job and a share of it.
-Engine = Callable[[Store, Plan, Callable[[Job, float], None]], Iterator[tuple[Job, list[Outcome]]]]
 
 
 @dataclass(frozen=True)
@@ -34,14 +31,16 @@ class ExtractReport:
     recipes: list[str]
 
 
-def extract(store: Store, recipes: Sequence[Recipe], engine: Engine) -> ExtractReport:
+def extract(
+    store: Store, recipes: Sequence[Recipe], splits: Sequence[str], device: str, cluster: Cluster | None
+) -> ExtractReport:
     """Afterwards these recipes are the ones that readers get. A failed clip does not stop the others."""
     recipes = in_order(recipes)
     outcomes: list[Outcome] = []
     warnings: dict[str, None] = {}
     try:
         with store.workspace() as workspace:
-            plan = Plan.make(store, _fresh_catalog(store, workspace), recipes)
+            plan = Plan.make(store, _fresh_catalog(store, workspace), recipes, splits)
             for recipe in recipes:
                 store.add_recipe(recipe)
             if plan.size_bytes > (free_bytes := shutil.disk_usage(store.root).free):
@@ -50,7 +49,7 @@ def extract(store: Store, recipes: Sequence[Recipe], engine: Engine) -> ExtractR
                     decimal(plan.size_bytes),
                     decimal(free_bytes),
                 )
-            for finished in _execute(store, plan, engine) if plan.jobs else [[]]:
+            for finished in _execute(store, plan, device, cluster) if plan.jobs else [[]]:
                 if not outcomes:  # not sooner, or weights that fail to load would hide the features in use
                     store.choose(recipes)
                 outcomes += finished
@@ -73,25 +72,6 @@ def extract(store: Store, recipes: Sequence[Recipe], engine: Engine) -> ExtractR
     )
 
 
-def in_process(device: str) -> Engine:
-    def engine(store: Store, plan: Plan, advance: Callable[[Job, float], None]) -> Iterator[tuple[Job, list[Outcome]]]:
-        from egocache.pipeline.job import run_job  # these import torch, which a run with no work does without
-        from egocache.pipeline.worker import Worker
-
-        worker = Worker(device)
-        log.info("Loading %s on %s", ", ".join(recipe.stage for recipe in plan.recipes), worker.device)
-        worker.load(plan.recipes)
-        queue = deque((job, False) for job in plan.jobs)
-        while queue:
-            job, wait = queue.popleft()
-            try:
-                yield job, run_job(store, worker, job, partial(advance, job), wait)
-            except Timeout:  # another extraction has this clip: do the others first
-                queue.append((job, True))
-
-    return engine
-
-
 def _fresh_catalog(store: Store, workspace: Path) -> Catalog:
     catalog = Catalog.read(store, store.state().catalog)
     touched = {clip.id: clip for clip in refresh(list(catalog.clips.values())) if clip != catalog.clips[clip.id]}
@@ -101,7 +81,7 @@ def _fresh_catalog(store: Store, workspace: Path) -> Catalog:
     return catalog
 
 
-def _execute(store: Store, plan: Plan, engine: Engine) -> Iterator[list[Outcome]]:
+def _execute(store: Store, plan: Plan, device: str, cluster: Cluster | None) -> Iterator[list[Outcome]]:
     shares: dict[str, float] = {}
     with progress("Extracting", sum(job.speech_s for job in plan.jobs), "s of speech") as advance_s:
 
@@ -109,6 +89,7 @@ def _execute(store: Store, plan: Plan, engine: Engine) -> Iterator[list[Outcome]
             shares[job.clip.id] = shares.get(job.clip.id, 0) + share
             advance_s(share * job.speech_s)
 
-        for job, outcomes in engine(store, plan, advance):
+        finished = on_cluster(store, plan, device, cluster) if cluster else in_process(store, plan, device, advance)
+        for job, outcomes in finished:
             advance(job, 1 - shares.get(job.clip.id, 0))
             yield outcomes

@@ -18,7 +18,7 @@ from egocache.cache_schema.sealed import Array
 from egocache.cache_schema.timing import GRID_HZ, frame_at, frames_of
 from egocache.pipeline.clip_data import ClipData
 from egocache.pipeline.faces import Face, Floats
-from egocache.pipeline.media.video import pictures_at
+from egocache.pipeline.media.video import Picture, pictures_at
 from egocache.pipeline.stage import FaceStage
 from egocache.pipeline.task import Task
 from egocache.support.prefetch import prefetched
@@ -38,6 +38,7 @@ class Wanted:
     @classmethod
     def by(cls, stage: FaceStage, clip: ClipData) -> "Wanted":
         speakers, boxes = clip.speakers, clip.faces
+        max_gap_s = 0 if clip.media and clip.media.is_segment else stage.settings.max_gap_s  # its gaps have no pictures
         rows = {
             (frame, track)
             for span in clip.spans
@@ -47,7 +48,7 @@ class Wanted:
         frame, track = np.array(sorted(rows), dtype=np.int64).reshape(-1, 2).T
         box = np.empty((len(frame), 4))
         for index, speaker in enumerate(speakers):
-            box[track == index] = boxes.at(speaker, frame[track == index], stage.settings.max_gap_s)
+            box[track == index] = boxes.at(speaker, frame[track == index], max_gap_s)
         return cls(frame, track, box)
 
     @property
@@ -114,13 +115,19 @@ def _decode(
                         own_lost[f"are at times when {media.path} has no picture"] += 1
                         continue
                     if box.tobytes() not in taken:
-                        scale = picture.shape[1] / (media.box_frame_width or picture.shape[1])
-                        taken[box.tobytes()] = Face.take(picture, box * scale)
+                        taken[box.tobytes()] = _take(media, picture, box)
                     if face := taken[box.tobytes()]:
                         own_faces[row] = face
                     else:
                         own_lost[f"do not fit the picture of {media.path} (boxes must be in pixels)"] += 1
     yield from chunks_until(end)
+
+
+def _take(media: Media, picture: Picture, box: Floats) -> Face | None:
+    height, width = picture.shape[:2]
+    scale = width / (media.box_frame_width or width)
+    face = Face.take(picture, np.array([0, 0, width, height]) if media.is_segment else box * scale)
+    return face.box_only() if face and media.box_only else face
 
 
 def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, Steps]) -> Steps:

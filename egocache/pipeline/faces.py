@@ -15,6 +15,7 @@ Floats = npt.NDArray[np.floating]
 
 _PATCH_SIDE = 2.0  # in units of the box's longer side: room for every stage's margin
 _SMALLEST_BOX_PX = 2
+_BOX_ONLY_PX = 224
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Face:
     box: Floats  # x, y, width, height in the picture
     patch: Image.Image
     patch_origin: tuple[int, int]
+    has_surroundings: bool = True
 
     @classmethod
     def take(cls, picture: Picture, box: Floats) -> "Face | None":
@@ -38,13 +40,22 @@ class Face:
         right, bottom = math.ceil(x + width / 2 + reach), math.ceil(y + height / 2 + reach)
         return cls(box, Image.fromarray(picture[top:bottom, left:right]), (left, top))
 
+    def box_only(self) -> "Face":
+        """What Ego4D's test set gives of a face: the box alone, stretched square, as a picture of its own."""
+        pixels = self._resized(self.box, _BOX_ONLY_PX, Image.Resampling.BILINEAR)
+        return Face(np.array([0.0, 0, _BOX_ONLY_PX, _BOX_ONLY_PX]), pixels, (0, 0), has_surroundings=False)
+
     def crop(self, square: Floats, size_px: int, resample: Image.Resampling) -> Image.Image:
         """A square (centre x, centre y, side) of the picture; black beyond the picture's edge."""
         centre_x, centre_y, side = square
-        left, top = centre_x - side / 2 - self.patch_origin[0], centre_y - side / 2 - self.patch_origin[1]
-        hull = math.floor(left), math.floor(top), math.ceil(left + side) + 1, math.ceil(top + side) + 1
-        left, top = left - hull[0], top - hull[1]
-        return self.patch.crop(hull).resize((size_px, size_px), resample, (left, top, left + side, top + side))
+        return self._resized(np.array([centre_x - side / 2, centre_y - side / 2, side, side]), size_px, resample)
+
+    def _resized(self, box: Floats, size_px: int, resample: Image.Resampling) -> Image.Image:
+        start = box[:2] - self.patch_origin
+        corners = np.r_[start, start + box[2:]]
+        hull = np.r_[np.floor(corners[:2]), np.ceil(corners[2:])].astype(int)
+        within_hull = corners - np.tile(hull[:2], 2)
+        return self.patch.crop(tuple(hull.tolist())).resize((size_px, size_px), resample, tuple(within_hull.tolist()))
 
 
 def crop_all(faces: Sequence[Face], squares: Floats, size_px: int, resample: Image.Resampling) -> Picture:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.recipe import Recipe, backbone_settings
 from egocache.pipeline.stage import Stage
-from egocache.support.digests import digest_path
+from egocache.pipeline.weights import remembered_digest
 from egocache.support.errors import InputError
 from egocache.support.registry import Registry, is_file_reference, name_of
 from egocache.support.settings import suggest
@@ -34,14 +34,14 @@ def resolve(references: Iterable[str], settings: Mapping[str, object], float32: 
         stage_class = STAGES.find(own_files.get(name, name))
         for parent in stage_class.upstream:
             configure(parent, (*dependants, name))
-        values = by_stage.get(name, {})
+        values = backbone_settings(by_stage.get(stage_class.follows or "", {})) | by_stage.get(name, {})
         if float32 and "precision" in stage_class.Settings.model_fields:
             values = {"precision": "float32", **values}
         stages[name] = stage_class(stage_class.Settings.parse(values, f"stage '{name}'"))
 
     for reference in references:
         configure(name_of(reference), ())
-    for name in by_stage.keys() - stages.keys():
+    for name in by_stage.keys() - stages.keys() - {stage.follows for stage in stages.values()}:
         raise InputError(f"--set names '{name}', which is not a stage of this run. {suggest(name, stages)}")
 
     # Only now, with every name and setting checked, is anything downloaded.
@@ -83,7 +83,7 @@ def _describe(name: str, own_file: str | None, stage: Stage, upstream: dict[str,
         stage=name,
         version=stage.version,
         settings=settings,
-        files={label: digest_path(path) for label, path in files.items()},
+        files={label: remembered_digest(path) for label, path in files.items()},
         upstream=upstream,
         reads=stage.reads,
         tracks=stage.tracks,

@@ -14,12 +14,12 @@ from egocache.cache_schema.catalog import Catalog, write_boxes
 from egocache.cache_schema.clip import Clip, Media, digest_annotations
 from egocache.cache_schema.recipe import Facet
 from egocache.cache_schema.store import Store
-from egocache.pipeline.sources import ego4d, tables
+from egocache.pipeline.sources import ego4d, prepared, social_test, tables
 from egocache.pipeline.sources.base import Reading, SourceClip
 from egocache.support.errors import DamagedError, InputError
 from egocache.support.terminal import log, progress, some
 
-_SOURCES = (ego4d, tables)
+_SOURCES = (ego4d, social_test, prepared, tables)
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class IngestReport:
 
 
 def ingest(store: Store, paths: Iterable[Path], replace: bool) -> IngestReport:
-    readings = list({reading.root: reading for reading in map(_read, paths)}.values())
+    readings = list({reading.root: reading for path in paths for reading in _read(path)}.values())
     store.create()
     dropped = sum((reading.dropped for reading in readings), Counter[str]())
     with store.workspace() as workspace:
@@ -73,16 +73,16 @@ def refresh(clips: Sequence[Clip]) -> list[Clip]:
     return [refreshed[clip.id] for clip in clips]
 
 
-def _read(path: Path) -> Reading:
+def _read(path: Path) -> list[Reading]:
+    """A download can hold both the annotations and the test set."""
     path = path.expanduser()
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
-    for source in _SOURCES:
-        if source.recognises(path):
-            return source.read(path)
+    if readings := [source.read(path) for source in _SOURCES if source.recognises(path)]:
+        return readings
     raise InputError(
         f"{path} is neither an Ego4D download (v2/annotations/av_train.json) nor a folder of tables "
-        "(clips.csv and utterances.csv). See docs/datasets.md for both layouts."
+        "(clips.csv and utterances.csv). See docs/datasets.md for all the layouts."
     )
 
 
@@ -120,7 +120,9 @@ def _register(
 def _describe(source: SourceClip, root: str, earlier: Clip | None) -> Clip:
     media = None
     if source.media:
-        media = msgspec.convert(vars(source.media) | {"path": str(source.media.path)}, Media)
+        media = msgspec.convert(
+            vars(source.media) | {"path": str(source.media.path), "is_segment": source.media.path.is_dir()}, Media
+        )
         if earlier and earlier.media and earlier.media.digest:
             if earlier.media.path == media.path:
                 media = msgspec.structs.replace(media, digest=earlier.media.digest, stamp=earlier.media.stamp)

@@ -30,7 +30,7 @@ def run_job(
 
     Only one process works on a clip at a time; without `wait`, `filelock.Timeout` says that another is.
     """
-    with store.lock(f"clip-{digest_json(job.clip.id)}").acquire(blocking=wait), worker.busy:
+    with store.lock(f"clip-{digest_json(job.clip.id)}").acquire(blocking=wait):
         missing = [recipe for recipe in job.recipes if not standing(store, recipe, job.clip).group]
         outcomes = {r.key: Outcome(r.stage, job.clip.id, "reused") for r in job.recipes if r not in missing}
         pending = worker.load(missing)

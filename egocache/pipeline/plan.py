@@ -14,6 +14,7 @@ from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.sealed import TEXT
 from egocache.cache_schema.store import Failure, Store
 from egocache.support.errors import InputError
+from egocache.support.settings import suggest
 
 _INDEX_BYTES_PER_STEP = 13  # track, time and present
 _METADATA_BYTES = 5000
@@ -65,15 +66,16 @@ class Plan:
     reused: int
 
     @classmethod
-    def make(cls, store: Store, catalog: Catalog, recipes: Sequence[Recipe]) -> "Plan":
-        """`recipes` includes every upstream recipe, upstream first."""
-        _check_inputs(catalog, recipes)
+    def make(cls, store: Store, catalog: Catalog, recipes: Sequence[Recipe], splits: Sequence[str]) -> "Plan":
+        """`recipes` includes every upstream recipe, upstream first. No `splits` means every clip."""
+        _check_inputs(catalog, recipes, splits)
+        clips = [clip for clip in catalog.clips.values() if clip.split in splits or not splits]
         jobs = [
             Job(clip, catalog.utterances[clip.id], missing)
-            for clip in catalog.clips.values()
+            for clip in clips
             if (missing := [recipe for recipe in recipes if not standing(store, recipe, clip).group])
         ]
-        return cls(jobs, len(catalog.clips) * len(recipes) - sum(len(job.recipes) for job in jobs))
+        return cls(jobs, len(clips) * len(recipes) - sum(len(job.recipes) for job in jobs))
 
     @property
     def recipes(self) -> list[Recipe]:
@@ -84,11 +86,13 @@ class Plan:
         return sum(job.size_bytes(recipe) for job in self.jobs for recipe in job.recipes)
 
 
-def _check_inputs(catalog: Catalog, recipes: Sequence[Recipe]) -> None:
-    """A stage whose every step would be masked is a mistake, not a result."""
+def _check_inputs(catalog: Catalog, recipes: Sequence[Recipe], splits: Sequence[str]) -> None:
     clips = catalog.clips.values()
     if not clips:
         raise InputError("The cache has no clips. Name a dataset: egocache extract DATA ...")
-    for recipe in recipes:
+    known = {clip.split for clip in clips}
+    for split in set(splits) - known:
+        raise InputError(f"No clip is in split '{split}'. {suggest(split, known)}")
+    for recipe in recipes:  # a stage whose every step would be masked is a mistake, not a result
         if "media" in recipe.reads and not any(clip.media for clip in clips):
             raise InputError(f"Stage '{recipe.stage}' needs media, and no clip has any. Add it, and ingest again.")

@@ -31,6 +31,7 @@ Precision = Literal["auto", "float32"]
 class Stage(ABC):
     version: ClassVar[int] = 1  # raise it whenever the same settings would give other values
     upstream: ClassVar[tuple[str, ...]] = ()
+    follows: ClassVar[str | None] = None  # a stage whose backbone settings are this one's defaults
     file_settings: ClassVar[tuple[str, ...]] = ()  # they say where `files` are, so they stay out of the key
     batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 32, "cuda": 256}
 
@@ -83,6 +84,7 @@ class Speech:
     """An utterance's sound, or one of the consecutive windows of a long one."""
 
     span: Span
+    key: str  # the same for this stretch of this recording wherever it is computed, so it can seed noise
     waveform: Waveform  # 16 kHz mono
 
 

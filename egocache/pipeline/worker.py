@@ -1,6 +1,5 @@
 """The stages loaded in one process."""
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -39,7 +38,6 @@ class LoadedStage:
 class Worker:
     def __init__(self, device: str) -> None:
         self.device = choose_device(device)
-        self.busy = threading.Lock()  # models and cores serve one clip at a time
         self._loaded: dict[str, LoadedStage] = {}
 
     def load(self, recipes: Sequence[Recipe]) -> list[LoadedStage]:

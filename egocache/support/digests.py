@@ -35,3 +35,10 @@ def digest_path(path: Path) -> str:
     if not path.is_dir():
         return digest_file(path)
     return digest_json({file.relative_to(path).as_posix(): digest_file(file) for file in visible_files(path)})
+
+
+def stamp_of(path: Path) -> str:
+    """Changes whenever a file, or a file in a folder, may have. It costs no reading."""
+    files = visible_files(path) if path.is_dir() else [path]
+    statuses = [(file.name, file.stat()) for file in files]
+    return digest_json([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses])

@@ -26,8 +26,18 @@ class Settings(pydantic.BaseModel):
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
-            problems = [f"{e['loc'][0]}={e['input']}: {e['msg']}" if e["loc"] else e["msg"] for e in error.errors()]
+            problems = [
+                f"{'.'.join(map(str, e['loc']))}={e['input']}: {e['msg']}" if e["loc"] else e["msg"]
+                for e in error.errors()
+            ]
             raise InputError(f"Bad setting for {owner}. {'; '.join(problems)}.") from None
+
+
+def as_list(value: object) -> object:
+    """For list settings, so that `5` and `0,5` do as well as `[0,5]`."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.strip("[]").split(",") if item.strip()]
+    return [value] if isinstance(value, int | float) else value
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:
@@ -37,14 +47,13 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
-    """`KEY=VALUE` pairs. Values stay text, for the setting's type to convert, except `[1, 2]` lists."""
+    """`KEY=VALUE` pairs. Values stay text, for the setting's type to convert."""
     values: dict[str, object] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals):
             raise InputError(f"--set {assignment}: write it as KEY=VALUE.")
-        is_list = text.startswith("[") and text.endswith("]")
-        values[key] = [item.strip() for item in text[1:-1].split(",") if item.strip()] if is_list else text
+        values[key] = text
     return values
 
 
@@ -62,12 +71,12 @@ def read_settings(path: Path) -> dict[str, object]:
 
 def as_options(values: Mapping[str, object]) -> list[str]:
     """The `--set` options that `parse_assignments` turns back into these values."""
-    return [word for key, value in values.items() for word in ("--set", f"{key}={_as_text(value)}")]
+    return [word for key, value in values.items() for word in ("--set", f"{key}={as_text(value)}")]
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(_as_text, value))}]"
+        return f"[{','.join(map(as_text, value))}]"
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 

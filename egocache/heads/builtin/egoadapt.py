@@ -5,7 +5,7 @@ Equation and table numbers are the paper's. docs/heads.md lists the departures f
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -30,10 +30,19 @@ _PAIRS = ("pose", "lips"), ("lips", "audio"), ("audio", "pose")  # (queries, key
 
 
 class EgoAdaptSettings(HeadSettings):
+    presets: ClassVar[Mapping[str, Mapping[str, object]]] = {
+        "paper": {"batch_size": 1, "learning_rate": 1e-5, "weight_decay": 0, "patience": 100, "calibrate": False}
+    }
+
     audio: Annotated[str | None, Input()] = "whisper"
+    noisy_audio: Annotated[str | None, Input(training_only=True, follows="audio")] = "whisper-noisy"
     lips: Annotated[str | None, Input()] = "clip"
     pose: Annotated[str | None, Input(alternatives=("landmark-pose",))] = "sixdrepnet"
     visual: bool = Field(True, description="False switches off both lips and pose")
+    vstr: bool = Field(True, description="False switches off head pose, which leaves the paper's baseline")
+    psa: bool = Field(True, description="False switches off noisy audio and its loss")
+    psa_probability: float = Field(0.5, ge=0, le=1, description="Of hearing an utterance with noise")
+    psa_weight: float = Field(0.1, ge=0, description="Of Eq. 13, as a mean over frames and features")
     width: int = Field(128, ge=_HEADS, multiple_of=_HEADS)
     cross_layers: int = Field(6, ge=1)
     audio_dropout: float = Field(0.25, ge=0, lt=1)
@@ -44,7 +53,12 @@ class EgoAdaptSettings(HeadSettings):
     focal_gamma: float = Field(2.0, ge=0)
 
     def inputs(self) -> dict[str, str]:
-        return {role: stage for role, stage in super().inputs().items() if self.visual or role == "audio"}
+        is_off = {
+            "lips": not self.visual,
+            "pose": not (self.visual and self.vstr),
+            "noisy_audio": not (self.psa and self.audio),
+        }
+        return {role: stage for role, stage in super().inputs().items() if not is_off.get(role)}
 
 
 class TemporalModule(nn.Module):
@@ -79,7 +93,8 @@ class EgoAdapt(Head):
         self.temporal = nn.ModuleDict(
             {
                 role: TemporalModule(role, widths[role], width, settings.audio_dropout if role == "audio" else 0)
-                for role in sorted(widths)
+                for role in ("audio", "lips", "pose")
+                if role in widths
             }
         )
         self.pairs = [pair for pair in _PAIRS if set(pair) <= set(widths)]
@@ -102,23 +117,28 @@ class EgoAdapt(Head):
             self.threshold.fill_(shares.mean() + self.settings.vmma_k * shares.std())  # Eq. 16
 
     def forward(self, batch: Batch) -> Tensor:
-        frame_count = batch.frames.shape[1]
-        streams = {
-            role: batch[role]
-            if role == "audio"
-            else replace(hold_on_frames(batch[role], frame_count), valid=batch.frames)
-            for role in self.temporal
-        }
+        return self._fuse({role: self.encode(role, batch) for role in self.temporal}, batch)
+
+    def encode(self, role: str, batch: Batch) -> Tensor:
+        """A role's temporal module, 30 s at a time, with its output on the frame grid: [batch, frames, width]."""
+        stream = batch[role] if role == "audio" else _on_frames(batch[role], batch)
         windows = []
         for index, frames in enumerate(batch.frames.split(_WINDOW_FRAMES, dim=1)):
-            cut = {role: _window(stream, index, role == "audio") for role, stream in streams.items()}
-            windows.append(self._score_window(cut, _with_first(frames)))
+            window = _window(stream, index, role == "audio")
+            z = self.temporal[role](window)
+            windows.append(pool_on_frames(z, window.frame, window.valid, frames.shape[1]) if role == "audio" else z)
         return torch.cat(windows, dim=1)
 
-    def _score_window(self, streams: dict[str, Stream], frames: Tensor) -> Tensor:
-        z = {role: self.temporal[role](stream) for role, stream in streams.items()}
-        if audio := streams.get("audio"):
-            z["audio"] = pool_on_frames(z["audio"], audio.frame, audio.valid, frames.shape[1])
+    def _fuse(self, z: dict[str, Tensor], batch: Batch) -> Tensor:
+        has_face = _on_frames(batch[self.face_role], batch).present if self.face_role else batch.frames
+        windows = []
+        for start in range(0, batch.frames.shape[1], _WINDOW_FRAMES):
+            cut = slice(start, start + _WINDOW_FRAMES)
+            steps = {role: values[:, cut] for role, values in z.items()}
+            windows.append(self._fuse_window(steps, has_face[:, cut], _with_first(batch.frames[:, cut])))
+        return torch.cat(windows, dim=1)
+
+    def _fuse_window(self, z: dict[str, Tensor], has_face: Tensor, frames: Tensor) -> Tensor:
         attended = []
         for (query, context), layers in zip(self.pairs, self.cross, strict=True):
             steps = z[query]
@@ -126,8 +146,8 @@ class EgoAdapt(Head):
                 steps = layer(steps, z[context], frames)  # Eq. 17
             attended.append(steps)
         fused = torch.stack(attended or list(z.values())).sum(dim=0)  # Eq. 18
-        if self.has_prompt and self.face_role:
-            fused = torch.cat([fused, self.prompt(streams[self.face_role].present, frames)], dim=-1)
+        if self.has_prompt:
+            fused = torch.cat([fused, self.prompt(has_face, frames)], dim=-1)
         return self.classifier(self.fusion(fused, frames)).squeeze(-1)
 
     def prompt(self, has_face: Tensor, frames: Tensor) -> Tensor:
@@ -140,8 +160,42 @@ class EgoAdapt(Head):
         return (is_severe[:, None] == is_second_half).float()[:, None].expand(-1, frames.shape[1], -1)  # Eq. 15
 
     def loss(self, batch: Batch) -> Tensor:
-        losses = focal_loss(self(batch), batch.labels[:, None], self.settings.focal_alpha, self.settings.focal_gamma)
+        """Focal loss on every frame and, with PSA, the distance between noisy and clean audio."""
+        heard, is_noisy = self.add_noise(batch) if "noisy_audio" in batch.streams else (batch, None)
+        z = {role: self.encode(role, heard) for role in self.temporal}
+        alpha, gamma = self.settings.focal_alpha, self.settings.focal_gamma
+        losses = focal_loss(self._fuse(z, batch), batch.labels[:, None], alpha, gamma)
+        if is_noisy is not None:
+            distance = consistency(z["audio"], self._clean_target(batch))
+            losses = losses + self.settings.psa_weight * is_noisy[:, None] * distance
         return masked_mean(losses, batch.frames).mean()
+
+    def add_noise(self, batch: Batch) -> tuple[Batch, Tensor]:
+        """The batch with a random noisy variant in place of some utterances' audio, and which those are."""
+        clean, variants = batch["audio"], batch["noisy_audio"].values
+        rows = torch.arange(len(variants), device=variants.device)
+        noisy = variants[rows, :, torch.randint_like(rows, variants.shape[2])]
+        is_noisy = torch.rand(len(rows), device=rows.device) < self.settings.psa_probability
+        values = noisy.where(is_noisy[:, None, None], clean.values)
+        return batch.replacing("audio", replace(clean, values=values)), is_noisy
+
+    @torch.no_grad()
+    def _clean_target(self, batch: Batch) -> Tensor:
+        """From the same weights, but with no dropout and no gradient: clean audio is never pulled towards noise."""
+        module = self.temporal["audio"].eval()
+        target = self.encode("audio", batch)
+        module.train(self.training)
+        return target
+
+
+def consistency(noisy: Tensor, clean: Tensor) -> Tensor:
+    """Eq. 13 for each frame, as a mean over features. It is normalised first, or shrinking both would satisfy it."""
+    noisy, clean = (nn.functional.layer_norm(z, z.shape[-1:]) for z in (noisy, clean))
+    return (noisy - clean).square().mean(dim=-1)
+
+
+def _on_frames(stream: Stream, batch: Batch) -> Stream:
+    return replace(hold_on_frames(stream, batch.frames.shape[1]), valid=batch.frames)
 
 
 def _window(stream: Stream, index: int, is_audio: bool) -> Stream:

@@ -9,13 +9,14 @@ from av.container import InputContainer
 from av.stream import Disposition, Stream
 
 from egocache.cache_schema.clip import Media
+from egocache.pipeline.media import segment
 from egocache.support.errors import MediaError
 
 
 @contextmanager
 def open_media(media: Media) -> Iterator[InputContainer]:
     """Errors from FFmpeg, on opening or inside the block, become a `MediaError` that names the file."""
-    path = Path(media.path)
+    path = Path(media.path, segment.SOUND) if media.is_segment else Path(media.path)
     if not path.is_file():
         raise MediaError(f"{path} does not exist. Put it back, or ingest the dataset from where it is now.")
     if not path.stat().st_size:

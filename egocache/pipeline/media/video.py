@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import av
 import numpy as np
@@ -11,6 +12,7 @@ from av.video.reformatter import VideoReformatter
 
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import GRID_HZ
+from egocache.pipeline.media import segment
 from egocache.pipeline.media.container import clip_origin_s, keyframe_before_s, open_media, picture_stream
 from egocache.support.errors import MediaError
 
@@ -25,6 +27,9 @@ _SMALLEST_JUMP_S = 0.5  # a seek drains the decoder's threads, which costs about
 
 def pictures_at(media: Media, frames: Iterable[int]) -> Iterator[Picture | None]:
     """One picture for each of the rising frame numbers, or None where the file has none."""
+    if media.is_segment:
+        yield from segment.crops_at(Path(media.path), frames)
+        return
     with open_media(media) as container:
         stream = picture_stream(container)
         if stream is None:

@@ -55,7 +55,8 @@ def head_crops(faces: Sequence[Face], margin: float) -> Array:
     """As the authors' demo: each side is widened by a share of the other, and the centre square is kept."""
     boxes = boxes_of(faces)
     corner, size = boxes[:, :2], boxes[:, 2:]
-    side = (size + 2 * margin * size[:, ::-1]).min(axis=1)
+    margins = np.array([[margin * face.has_surroundings] for face in faces])  # a black border would help nothing
+    side = (size + 2 * margins * size[:, ::-1]).min(axis=1)
     return crop_all(faces, np.column_stack([corner + size / 2, side]), 224, Resampling.BILINEAR)
 
 

@@ -1,0 +1,66 @@
+"""Noise to mix into speech: recordings from a folder, such as WHAM!, or generated."""
+
+import functools
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from egocache.cache_schema.clip import Media
+from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform, decode_pieces
+from egocache.support.digests import visible_files
+from egocache.support.errors import InputError, MediaError
+
+Purpose = Literal["training", "evaluation"]
+
+_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aiff")
+_EVALUATION_EVERY = 5
+_LONGEST_S = 120  # of each recording, to bound memory
+
+
+def recordings(folder: Path, purpose: Purpose) -> list[Path]:
+    """Every fifth recording, from the first, is for evaluation only; the others are for training only."""
+    paths = [path for path in visible_files(folder) if path.suffix.lower() in _SUFFIXES]
+    if len(paths) < 2:
+        raise InputError(
+            f"{folder} must be a folder of at least two recordings ({', '.join(_SUFFIXES)}), since noise for "
+            "evaluation is kept apart from noise for training."
+        )
+    return [path for index, path in enumerate(paths) if (index % _EVALUATION_EVERY == 0) == (purpose == "evaluation")]
+
+
+def excerpt(paths: list[Path], length: int, rng: np.random.Generator) -> Waveform:
+    """From a random place in a random recording, which loops if it is short."""
+    samples = _read(paths[rng.integers(len(paths))])
+    start = rng.integers(max(len(samples) - length, 0) + 1)
+    return np.resize(samples[start : start + length], length)
+
+
+@functools.lru_cache(maxsize=32)
+def _read(path: Path) -> Waveform:
+    pieces = [samples for _, samples in decode_pieces(Media(path=str(path), duration_s=_LONGEST_S))]
+    if not any(piece.any() for piece in pieces):
+        raise MediaError(f"{path} is silent. Take it out of the noise folder.")
+    return np.concatenate(pieces)
+
+
+def generate(length: int, rng: np.random.Generator) -> Waveform:
+    """Between white and brown, and swelling a few times a second, as machines and crowds do."""
+    frequencies_hz = np.fft.rfftfreq(length, 1 / SAMPLE_RATE_HZ).clip(min=80)
+    coloured = np.fft.irfft(np.fft.rfft(rng.normal(size=length)) * frequencies_hz ** -rng.uniform(0, 1), length)
+    turns = rng.uniform(0.5, 4) * np.arange(length) / SAMPLE_RATE_HZ + rng.random()
+    return (coloured * (1 + rng.uniform(0, 0.8) * np.sin(2 * np.pi * turns))).astype(np.float32)
+
+
+def mix(speech: Waveform, noise: Waveform, ratio: float) -> Waveform:
+    """Eq. 12 of EgoAdapt."""
+    return ((1 - ratio) * speech + ratio * noise).astype(np.float32)
+
+
+def ratio_for(snr_db: float) -> float:
+    """The mixing ratio that gives this SNR, for noise as loud as the speech."""
+    return 1 / (1 + 10 ** (snr_db / 20))
+
+
+def as_loud_as(speech: Waveform, noise: Waveform) -> Waveform:
+    return noise * np.float32(np.linalg.norm(speech) / max(float(np.linalg.norm(noise)), 1e-12))
