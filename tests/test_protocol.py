@@ -45,6 +45,8 @@ def write_ego4d(root):
     crops = [Image.fromarray(p[y : y + height, x : x + width]).resize((224, 224), Image.BILINEAR) for p in pictures]
     for (name, frames), samples in zip(SEGMENTS.items(), (1600, 7000, 900), strict=True):
         write_segment(root, name, sounds[0, :samples], {frame: crops[frame] for frame in frames})
+    for frame in range(3):  # without JPEG's loss, so that only the geometry could differ
+        crops[frame].save(next(root.glob(f"**/{'a' * 32}/face/{frame}.jpg")), format="PNG")
 
 
 def small(words):
@@ -84,19 +86,14 @@ def test_the_documented_commands_reach_a_valid_submission(tmp_path):
     assert rows == [(name, str(frame), 1) for name, frames in SEGMENTS.items() for frame in frames]
     assert all(0 < row["score"] < 1 for row in submission["results"])
 
-    cache, as_video, as_crops = egocache.open(), "clip0:1:0-100", "a" * 32 + ":1:0-100"
-    for stage, least_cosine in ("whisper", 0.9999), ("clip", 0.99):
-        video, crops = cache.read(stage, as_video), cache.read(stage, as_crops)
+    cache = egocache.open()
+    for stage in "whisper", "landmarks", "clip", "sixdrepnet":
+        video, crops = cache.read(stage, "clip0:1:0-100"), cache.read(stage, "a" * 32 + ":1:0-100")
         assert video.present.all()
-        assert crops.present.all()
-        assert cosines(video.values, crops.values).min() > least_cosine
-    for stage, tolerance in ("landmarks", 2), ("sixdrepnet", 0.03):  # of 224 px; radians
-        np.testing.assert_allclose(
-            cache.read(stage, as_video).values, cache.read(stage, as_crops).values, atol=tolerance
-        )
-    assert np.flatnonzero(
-        cache.read("clip", cache.utterances.id[cache.utterances["clip"] == "b" * 32].item()).present
-    ).tolist() == [3, 11]
+        assert cosines(video.values, crops.values).min() > 0.9999
+    video, jpegs = cache.read("clip", "clip0:1:100-300"), cache.read("clip", "b" * 32 + ":1:0-438")
+    assert np.flatnonzero(jpegs.present).tolist() == [3, 11]
+    assert cosines(video.values[0], jpegs.values[3]) > 0.97
 
 
 @pytest.mark.parametrize("rows", [[("3", 0.5)], [("3", 0.5), ("4", np.nan)], [("3", 0.5), ("4", 0.5), ("4", 0.5)]])

@@ -34,7 +34,7 @@ def test_a_sweep_tabulates_its_runs_and_resumes(learnable, file, monkeypatch):
     table = pd.read_csv("out/grid.csv")
     assert table.name.tolist() == ["'=both | all learning_rate=0.01", "sound learning_rate=0.01"]
     assert table.loc[0, ["map", "map_sd", "published_map"]].tolist() == pytest.approx([fmean(maps), stdev(maps), 84.83])
-    assert f"| =both \\| all learning_rate=0.01 | 2 | {fmean(maps):.1f} ± " in Path("out/grid.md").read_text()
+    assert rf"| =both \| all learning\_rate=0.01 | 2 | {fmean(maps):.1f} ± " in Path("out/grid.md").read_text()
 
     Path(result.rows[1].runs[0], "model.safetensors").unlink()
     fitted, fit = [], training.fit
