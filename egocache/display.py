@@ -1,6 +1,6 @@
 """Results as text for people. Ids and paths are printed as they are, never as markup."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from egocache.cache_schema.status import describe_dataset
 from egocache.support.settings import command
 from egocache.support.terminal import some
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from egocache.heads.sweep import Sweep
     from egocache.pipeline.estimate import Estimate
     from egocache.pipeline.extract import ExtractReport
-    from egocache.pipeline.ingest import IngestReport
     from egocache.workflows import Trained, Verification
 
 
@@ -39,21 +39,6 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
 
 def _percent(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.1f}"
-
-
-def _dataset(clips: int, utterances: int, labelled: Mapping[str, int]) -> str:
-    splits = ", ".join(f"{count:,} {split or 'in no split'}" for split, count in sorted(labelled.items()))
-    return f"{clips:,} clips and {utterances:,} utterances (labelled: {splits or 'none'})"
-
-
-def _ingest(report: "IngestReport") -> None:
-    print(f"Registered {_dataset(report.clips, report.utterances, report.labelled)}, with {report.boxes:,} boxes.")
-    if report.removed_clips:
-        print(f"Removed {report.removed_clips:,} clips that are no longer in the dataset.")
-    if report.dropped:
-        print("Dropped or changed:")
-    for reason, count in report.dropped.items():
-        print(f"{count:>9,} {reason}")
 
 
 def _extract(report: "ExtractReport") -> None:
@@ -124,7 +109,7 @@ def _sweep(result: "Sweep") -> None:
 
 
 def _status(status: "Status") -> None:
-    print(f"{status.cache}: {_dataset(status.clips, status.utterances, status.labelled)}")
+    print(f"{status.cache}: {describe_dataset(status.clips, status.utterances, status.labelled)}")
     if not status.recipes:
         print("No features yet. See: egocache extract --help")
         return
@@ -192,7 +177,7 @@ _BY_TYPE: dict[str, Any] = {
     "Evaluation": _evaluation,
     "ExtractReport": _extract,
     "GarbageReport": _garbage,
-    "IngestReport": _ingest,
+    "IngestReport": lambda report: print(report.describe()),
     "Status": _status,
     "Submission": _submission,
     "Sweep": _sweep,

@@ -14,6 +14,7 @@ from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.store import Store
 from egocache.support.cluster import Cluster
 from egocache.support.errors import InputError
+from egocache.support.terminal import log
 
 if TYPE_CHECKING:
     from egocache.heads.evaluation import Evaluation
@@ -77,7 +78,7 @@ def extract(
     cluster = Cluster.requested(workers, scheduler, wait_s)
     store = Store(_cache_path(cache))
     if path:
-        ingest(path, cache=store.root)
+        log.info("%s", ingest(path, cache=store.root).describe())
     store.state()
     return extract(store, _recipes(store, stages, needed_by, settings or {}, float32), splits, device, cluster)
 

@@ -39,6 +39,11 @@ class Status:
     recipes: list[RecipeStatus]
 
 
+def describe_dataset(clips: int, utterances: int, labelled: dict[str, int]) -> str:
+    splits = ", ".join(f"{count:,} {split or 'in no split'}" for split, count in sorted(labelled.items()))
+    return f"{clips:,} clips and {utterances:,} utterances (labelled: {splits or 'none'})"
+
+
 def status(cache: Cache) -> Status:
     catalog = cache.catalog
     labelled = Counter(

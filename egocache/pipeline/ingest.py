@@ -13,6 +13,7 @@ from egocache.cache_schema.annotations import Utterance
 from egocache.cache_schema.catalog import Catalog, write_boxes
 from egocache.cache_schema.clip import Clip, Media, digest_annotations
 from egocache.cache_schema.recipe import Facet
+from egocache.cache_schema.status import describe_dataset
 from egocache.cache_schema.store import Store
 from egocache.pipeline.sources import ego4d, prepared, social_test, tables
 from egocache.pipeline.sources.base import Reading, SourceClip
@@ -30,6 +31,16 @@ class IngestReport:
     boxes: int
     dropped: dict[str, int]  # by reason
     removed_clips: int  # ingested earlier, and no longer in their dataset
+
+    def describe(self) -> str:
+        lines = [
+            f"Registered {describe_dataset(self.clips, self.utterances, self.labelled)}, with {self.boxes:,} boxes."
+        ]
+        if self.removed_clips:
+            lines.append(f"Removed {self.removed_clips:,} clips that are no longer in the dataset.")
+        if self.dropped:
+            lines += ["Dropped or changed:", *(f"{count:>9,} {reason}" for reason, count in self.dropped.items())]
+        return "\n".join(lines)
 
 
 def ingest(store: Store, paths: Iterable[Path], replace: bool) -> IngestReport:

@@ -15,6 +15,7 @@ from egocache.cache_schema.sealed import TEXT
 from egocache.cache_schema.store import Failure, Store
 from egocache.support.errors import InputError
 from egocache.support.settings import suggest
+from egocache.support.terminal import log
 
 _INDEX_BYTES_PER_STEP = 13  # track, time and present
 _METADATA_BYTES = 5000
@@ -96,3 +97,5 @@ def _check_inputs(catalog: Catalog, recipes: Sequence[Recipe], splits: Sequence[
     for recipe in recipes:  # a stage whose every step would be masked is a mistake, not a result
         if "media" in recipe.reads and not any(clip.media for clip in clips):
             raise InputError(f"Stage '{recipe.stage}' needs media, and no clip has any. Add it, and ingest again.")
+    if any("faces" in recipe.reads for recipe in recipes) and not any(clip.annotations["faces"] for clip in clips):
+        log.warning("No clip has face boxes, so every frame of the face stages is masked.")
