@@ -21,10 +21,10 @@ from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.pipeline import worker
 from egocache.pipeline.backbones.sixdrepnet import read_checkpoint
-from egocache.pipeline.faces import Face
+from egocache.pipeline.faces import Face, crop_all
 from egocache.pipeline.media.video import pictures_at
 from egocache.pipeline.rotations import pose_columns, rotation_from_6d
-from egocache.pipeline.stages.clip import lip_crops
+from egocache.pipeline.stages.clip import lip_squares
 from egocache.pipeline.stages.landmark_pose import _FACE_MM, fit_rotation
 from egocache.support.errors import InputError
 
@@ -100,7 +100,8 @@ def test_clip_matches_open_clip_on_real_lips(tmp_path, dtype):
     assert landmarks.present.all()
     assert not cached.extras["from_box"].any()
     faces = [Face.take(picture, np.array(GRID_BOX)) for picture in pictures_at(Media(path=str(GRID)), range(30, 38))]
-    crops = lip_crops(faces, Steps(None, None, landmarks.present, {"values": landmarks.values}), margin=0.2)
+    squares = lip_squares(faces, Steps(None, None, landmarks.present, {"values": landmarks.values}), margin=0.2)
+    crops = crop_all(faces, squares, 224, Image.Resampling.BICUBIC)
     model, _, preprocess = open_clip.create_model_and_transforms("ViT-B-32-quickgelu", pretrained="openai")
     with torch.no_grad():
         stock = model.eval().encode_image(torch.stack([preprocess(Image.fromarray(crop)) for crop in crops]))

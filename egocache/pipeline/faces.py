@@ -12,6 +12,7 @@ from PIL import Image
 from egocache.pipeline.media.video import Picture
 
 Floats = npt.NDArray[np.floating]
+Size = int | tuple[int, int]  # pixels: a square's side, or width and height
 
 _PATCH_SIDE = 2.0  # in units of the box's longer side: room for every stage's margin
 _SMALLEST_BOX_PX = 2
@@ -25,41 +26,56 @@ class Face:
     box: Floats  # x, y, width, height in the picture
     patch: Image.Image
     patch_origin: tuple[int, int]
+    place: Floats  # the box as shares of the decoded picture's width and height
     has_surroundings: bool = True
 
     @classmethod
-    def take(cls, picture: Picture, box: Floats) -> "Face | None":
+    def take(cls, picture: Picture, box: Floats, patch_side: float = _PATCH_SIDE) -> "Face | None":
         """None if the box does not fit this picture: outside it, or absurdly small or large."""
         x, y, width, height = box
         picture_height, picture_width = picture.shape[:2]
         overlaps = -width < x < picture_width and -height < y < picture_height
         if not (overlaps and _SMALLEST_BOX_PX <= max(width, height) <= 4 * max(picture.shape)):
             return None
-        reach = _PATCH_SIDE * max(width, height) / 2
+        reach = patch_side * max(width, height) / 2
         left, top = max(int(x + width / 2 - reach), 0), max(int(y + height / 2 - reach), 0)
         right, bottom = math.ceil(x + width / 2 + reach), math.ceil(y + height / 2 + reach)
-        return cls(box, Image.fromarray(picture[top:bottom, left:right]), (left, top))
+        place = box / np.tile((picture_width, picture_height), 2)
+        return cls(box, Image.fromarray(picture[top:bottom, left:right]), (left, top), place)
 
-    def box_only(self) -> "Face":
-        """What Ego4D's test set gives of a face: the box alone, stretched square, as a picture of its own."""
-        pixels = self._resized(self.box, _BOX_ONLY_PX, Image.Resampling.BILINEAR)
-        return Face(np.array([0.0, 0, _BOX_ONLY_PX, _BOX_ONLY_PX]), pixels, (0, 0), has_surroundings=False)
+    def box_only(self, size_px: Size = _BOX_ONLY_PX, resample: Image.Resampling = Image.Resampling.BILINEAR) -> "Face":
+        """The box alone, stretched, as a picture of its own. By default, what Ego4D's test set gives of a face."""
+        pixels = self._resized(self.box, size_px, resample)
+        return Face(np.array([0.0, 0, *pixels.size]), pixels, (0, 0), self.place, has_surroundings=False)
 
-    def crop(self, square: Floats, size_px: int, resample: Image.Resampling) -> Image.Image:
+    def crop(self, square: Floats, size_px: Size, resample: Image.Resampling) -> Image.Image:
         """A square (centre x, centre y, side) of the picture; black beyond the picture's edge."""
         centre_x, centre_y, side = square
         return self._resized(np.array([centre_x - side / 2, centre_y - side / 2, side, side]), size_px, resample)
 
-    def _resized(self, box: Floats, size_px: int, resample: Image.Resampling) -> Image.Image:
+    def _resized(self, box: Floats, size_px: Size, resample: Image.Resampling) -> Image.Image:
         start = box[:2] - self.patch_origin
         corners = np.r_[start, start + box[2:]]
         hull = np.r_[np.floor(corners[:2]), np.ceil(corners[2:])].astype(int)
         within_hull = corners - np.tile(hull[:2], 2)
-        return self.patch.crop(tuple(hull.tolist())).resize((size_px, size_px), resample, tuple(within_hull.tolist()))
+        size = (size_px, size_px) if isinstance(size_px, int) else size_px
+        return self.patch.crop(tuple(hull.tolist())).resize(size, resample, tuple(within_hull.tolist()))
+
+    def aligned(self, points: Floats, template: Floats, size_px: int) -> Image.Image:
+        """Moved, turned and scaled so that points [k, 2] of the picture fall nearest to the template's.
+
+        As complex numbers, such a transform is a straight line, and least squares is ordinary regression.
+        """
+        source, target = (points - self.patch_origin) @ (1, 1j), template @ (1, 1j)
+        spread = source - source.mean()
+        scale = np.vdot(spread, spread) / np.vdot(spread, target - target.mean())  # the inverse, as Pillow wants
+        shift = source.mean() - scale * target.mean()
+        matrix = scale.real, -scale.imag, shift.real, scale.imag, scale.real, shift.imag
+        return self.patch.transform((size_px, size_px), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
 
 
-def crop_all(faces: Sequence[Face], squares: Floats, size_px: int, resample: Image.Resampling) -> Picture:
-    """[face, size, size, 3]. Pillow frees the GIL while it resizes, and gives what the stock transforms give."""
+def crop_all(faces: Sequence[Face], squares: Floats, size_px: Size, resample: Image.Resampling) -> Picture:
+    """[face, height, width, 3]. Pillow frees the GIL while it resizes, and gives what the stock transforms give."""
     with ThreadPoolExecutor() as pool:
         return np.stack(list(pool.map(lambda f, s: np.asarray(f.crop(s, size_px, resample)), faces, squares)))
 

@@ -1,8 +1,10 @@
 """Five landmarks inside known face boxes, with MTCNN (Zhang et al., 2016)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
 from facenet_pytorch import MTCNN
 from PIL.Image import Resampling
 
@@ -19,7 +21,7 @@ _SURE = 0.98
 class LandmarkFinder:
     def __init__(self, runtime: Runtime) -> None:
         self._mtcnn = MTCNN(min_face_size=32, device=runtime.device).eval()
-        self._runtime = runtime
+        self._runtime = replace(runtime, dtype=torch.float32)  # also beside a backbone in mixed precision
 
     def __call__(self, faces: Sequence[Face]) -> tuple[Array, Array]:
         """Points [n, 5, 2] in the picture, and the probability [n] that they are on a face.

@@ -1,19 +1,18 @@
-"""CLIP ViT-B/32 on the speaker's lips: one embedding per frame (EgoAdapt, section 3.2.2)."""
+"""CLIP ViT-B/32, or another image model, on the speaker's lips: one embedding per frame (EgoAdapt, section 3.2.2)."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL.Image import Resampling
 from pydantic import Field
 
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.sealed import Array
 from egocache.pipeline.faces import Face, boxes_of, crop_all
-from egocache.pipeline.stage import FaceSettings, FaceStage, Precision
-from egocache.pipeline.weights import hub_file
+from egocache.pipeline.image_model import ImageModel, ImageSettings
+from egocache.pipeline.stage import FaceSettings, FaceStage
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
@@ -28,38 +27,36 @@ class Clip(FaceStage):
     upstream = ("landmarks",)
     file_settings = ("model",)
 
-    class Settings(FaceSettings):
-        model: str = Field("timm/vit_base_patch32_clip_224.openai", description="A Hub name or a local folder")
+    class Settings(ImageSettings, FaceSettings):
         margin: float = Field(0.2, ge=0, le=1, description="Added on each side, in mouth widths")
         frame_stride: int = Field(1, ge=1, le=30, description="Encode one frame in this many")
-        precision: Precision = "auto"
 
     @property
     def frame_stride(self) -> int:  # type: ignore[override]
         return self.settings.frame_stride
 
     def files(self) -> dict[str, Path]:
-        return {"weights": hub_file(self.settings.model, "open_clip_model.safetensors")}
+        return ImageModel.of(self.settings).files
 
     def columns(self) -> dict[str, Column]:
-        return {"values": Column.of("float16", feature=512), "from_box": Column.of("bool")}
+        width = ImageModel.of(self.settings).width
+        return {"values": Column.of("float16", feature=width), "from_box": Column.of("bool")}
 
     def load(self, runtime: "Runtime") -> None:
-        from egocache.pipeline.backbones.clip import ClipEncoder
-
-        self._encoder = ClipEncoder(self.files()["weights"], runtime)
+        self._encoder = ImageModel.of(self.settings).load(runtime)
 
     def encode(self, faces: Sequence[Face], upstream: Mapping[str, Steps]) -> dict[str, Array]:
         landmarks = upstream["landmarks"]
-        crops = lip_crops(faces, landmarks, self.settings.margin)
+        squares = lip_squares(faces, landmarks, self.settings.margin)
+        crops = crop_all(faces, squares, self._encoder.size_px, self._encoder.resample)
         return {"values": self._encoder(crops), "from_box": ~landmarks.present}
 
 
-def lip_crops(faces: Sequence[Face], landmarks: Steps, margin: float) -> Array:
-    """[n, 224, 224, 3]: around the mouth's corners or, without landmarks, from the box's lower part."""
+def lip_squares(faces: Sequence[Face], landmarks: Steps, margin: float) -> Array:
+    """[n, 3]: around the mouth's corners or, without landmarks, from the box's lower part."""
     boxes, points = boxes_of(faces), landmarks.columns["values"].reshape(-1, 5, 2)
     eyes, mouth = points[:, :2].mean(axis=1), points[:, 3:].mean(axis=1)
     centre = np.where(landmarks.present[:, None], mouth, boxes[:, :2] + boxes[:, 2:] * _MOUTH_IN_BOX)
     drop = np.where(landmarks.present, np.linalg.norm(mouth - eyes, axis=1), boxes[:, 3] * _DROP_PER_BOX_HEIGHT)
     side = drop * _MOUTH_WIDTH_PER_DROP * (1 + 2 * margin)
-    return crop_all(faces, np.column_stack([centre, side]), 224, Resampling.BICUBIC)
+    return np.column_stack([centre, side])

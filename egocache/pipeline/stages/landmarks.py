@@ -17,13 +17,20 @@ if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
 
 
+MIN_CONFIDENCE = 0.7
+
+
+def mtcnn_files() -> dict[str, Path]:
+    data = Path(str(distribution("facenet-pytorch").locate_file("facenet_pytorch/data")))
+    return {net: data / f"{net}.pt" for net in ("pnet", "rnet", "onet")}
+
+
 class Landmarks(FaceStage):
     class Settings(FaceSettings):
-        min_confidence: float = Field(0.7, ge=0, le=1, description="Less sure points are masked")
+        min_confidence: float = Field(MIN_CONFIDENCE, ge=0, le=1, description="Less sure points are masked")
 
     def files(self) -> dict[str, Path]:
-        data = Path(str(distribution("facenet-pytorch").locate_file("facenet_pytorch/data")))
-        return {net: data / f"{net}.pt" for net in ("pnet", "rnet", "onet")}
+        return mtcnn_files()
 
     def columns(self) -> dict[str, Column]:
         # x and y of each point in turn, in pixels of the upright picture; of a pair, the left in the picture first
