@@ -8,13 +8,13 @@ import pandas as pd
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.timing import GRID_HZ, frames_of
-from egocache.pipeline.stage import DerivedStage, Settings
+from egocache.pipeline.stage import DerivedStage
 
 
 class Gaze(DerivedStage):
     reads, file_settings = ("id", "spans", "wearer"), ("file",)
 
-    class Settings(Settings):
+    class Settings(DerivedStage.Settings):
         file: str  # columns: meeting, person, start, end, target
 
     def files(self):
