@@ -4,39 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from egocache.workflows import (
-        dry_run,
-        evaluate,
-        extract,
-        gc,
-        ingest,
-        open,
-        status,
-        submit,
-        sweep,
-        train_head,
-        use,
-        verify,
-    )
-
-__all__ = [
-    "dry_run",
-    "evaluate",
-    "extract",
-    "gc",
-    "ingest",
-    "open",
-    "status",
-    "submit",
-    "sweep",
-    "train_head",
-    "use",
-    "verify",
-]
+    from egocache.api import *  # noqa: F403
 
 
 def __getattr__(name: str) -> object:
     """The API loads on first use, so that `egocache --help` waits for none of it."""
-    if name not in __all__:
-        raise AttributeError(f"module 'egocache' has no attribute '{name}'")
-    return getattr(import_module("egocache.workflows"), name)
+    if name == "__all__" or (not name.startswith("_") and name in __dir__()):
+        return getattr(import_module("egocache.api"), name)
+    raise AttributeError(f"module 'egocache' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return import_module("egocache.api").__all__

@@ -25,6 +25,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
 Skip = Annotated[bool, typer.Option("--skip-incomplete", help="Leave out clips with absent, stale or failed features.")]
+Run = Annotated[Path, typer.Argument(help="A folder made by train-head.")]
+Splits = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this split. Repeatable.")]
 Workers = Annotated[int | None, typer.Option(metavar="N", help="Start a local Dask cluster.")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join a Dask cluster.")]
 Wait = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for its first worker.")]
@@ -44,7 +46,7 @@ def demo(
 
 @app.command()
 def ingest(
-    paths: Annotated[list[Path], typer.Argument(help="Ego4D downloads, or folders of tables.")],
+    paths: Annotated[list[Path], typer.Argument(help="Ego4D downloads, folders of tables, or videos.")],
     replace: Annotated[bool, typer.Option("--replace", help="Replace another dataset's clips of the same id.")] = False,
     cache: Cache = None,
     as_json: Json = False,
@@ -59,7 +61,7 @@ def extract(
     stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A stage to compute. Repeatable.")] = None,
     needed_by: Annotated[str | None, typer.Option("--for", metavar="HEAD_OR_RUN", help="Compute its inputs.")] = None,
     assignments: Set = None,
-    split: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this split. Repeatable.")] = None,
+    split: Splits = None,
     float32: Annotated[bool, typer.Option("--float32", help="No mixed precision.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Estimate time and disk; change nothing.")] = False,
     device: Device = "auto",
@@ -70,12 +72,10 @@ def extract(
     as_json: Json = False,
 ) -> None:
     """Compute the features that are missing. Settings are STAGE.KEY=VALUE, or KEY=VALUE for the head."""
-    from egocache.support.settings import parse_assignments
-
     request: dict[str, Any] = {
         "stages": stage or [],
         "needed_by": needed_by,
-        "settings": parse_assignments(assignments or []),
+        "settings": _parse(assignments),
         "float32": float32,
         "splits": split or [],
         "cache": cache,
@@ -101,9 +101,9 @@ def train_head(
     as_json: Json = False,
 ) -> None:
     """Train a head from the cache, and score it on val. Repeat the command with its --out to resume."""
-    from egocache.support.settings import parse_assignments, read_settings
+    from egocache.support.settings import read_settings
 
-    settings = (read_settings(config) if config else {}) | parse_assignments(assignments or [])
+    settings = (read_settings(config) if config else {}) | _parse(assignments)
     trained = egocache.train_head(
         name,
         out=out,
@@ -118,10 +118,11 @@ def train_head(
 
 @app.command()
 def evaluate(
-    run: Annotated[Path, typer.Argument(help="A folder made by train-head.")],
+    run: Run,
     split: Annotated[str | None, typer.Option(metavar="NAME", help="Default: val.")] = None,
     predictions: Annotated[Path | None, typer.Option(metavar="FILE", help="Write id, label and score as CSV.")] = None,
     robustness: Annotated[bool, typer.Option("--robustness", help="Also by SNR, faces removed, people, clip.")] = False,
+    without: Annotated[list[str] | None, typer.Option(metavar="ROLE", help="Withhold an optional input.")] = None,
     submission: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the test set's EvalAI JSON.")] = None,
     device: Device = "auto",
     skip_incomplete: Skip = False,
@@ -130,7 +131,7 @@ def evaluate(
 ) -> None:
     """Score a run with Ego4D's mAP and accuracy."""
     if submission:
-        if split not in (None, "test") or predictions or robustness or skip_incomplete:
+        if split not in (None, "test") or predictions or robustness or without or skip_incomplete:
             raise InputError("--submission scores the whole test set, and takes no option that chooses rows.")
         _finish(egocache.submit(run, submission, cache=cache, device=device), as_json)
         return
@@ -139,6 +140,7 @@ def evaluate(
         split=split or "val",
         predictions=predictions,
         robustness=robustness,
+        without=without or [],
         cache=cache,
         device=device,
         skip_incomplete=skip_incomplete,
@@ -159,13 +161,93 @@ def sweep(
     as_json: Json = False,
 ) -> None:
     """Train and score a grid of runs, and tabulate them. Repeat the command to resume."""
-    from egocache.support.settings import parse_assignments
-
-    settings = parse_assignments(assignments or [])
+    settings = _parse(assignments)
     result = egocache.sweep(
         file, out=out, settings=settings, cache=cache, device=device, workers=workers, scheduler=scheduler, wait_s=wait
     )
     _finish(result, as_json, failed=bool(result.failures))
+
+
+@app.command()
+def finetune(
+    name: Annotated[str, typer.Argument(help="The backbone: roberta.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets weights for the stage of that name.")],
+    assignments: Set = None,
+    seed: int = 0,
+    device: Device = "auto",
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Fine-tune a backbone on the train split, as SICNet's first step. Repeat the command to resume."""
+    _finish(egocache.finetune(name, out, settings=_parse(assignments), seed=seed, cache=cache, device=device), as_json)
+
+
+@app.command()
+def predict(
+    run: Run,
+    video: Annotated[Path, typer.Argument(help="Any video. It needs no annotations.")],
+    out: Annotated[Path | None, typer.Option(metavar="PATH", help="Where the CSV, JSON and WebVTT go.")] = None,
+    render: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results on the video.")] = None,
+    assignments: Set = None,
+    device: Device = "auto",
+    cache: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the video's features in this cache.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say who spoke in a video, and whether to the wearer."""
+    settings = _parse(assignments)
+    _finish(
+        egocache.predict(run, video, out=out, render=render, settings=settings, cache=cache, device=device), as_json
+    )
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path] | None, typer.Argument(help="Runs to show side by side.")] = None,
+    out: Annotated[Path, typer.Option(metavar="FILE")] = Path("report.html"),
+    faces: Annotated[bool, typer.Option(help="Include pictures of faces.")] = True,
+    split: Annotated[str, typer.Option(metavar="NAME", help="To score the runs on.")] = "val",
+    device: Device = "auto",
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Write one offline HTML file on the cache and any runs."""
+    _finish(egocache.report(*runs or [], out=out, faces=faces, split=split, cache=cache, device=device), as_json)
+
+
+@app.command()
+def export(
+    out: Annotated[Path, typer.Argument(help="A file ending in .h5 for features, or a folder for tables.")],
+    stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this stage. Repeatable.")] = None,
+    split: Splits = None,
+    skip_incomplete: Skip = False,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Write features as HDF5, or utterances and boxes as tables to label."""
+    result = egocache.export(out, stages=stage or [], splits=split or [], skip_incomplete=skip_incomplete, cache=cache)
+    _finish(result, as_json)
+
+
+@app.command("import")
+def import_features(
+    path: Annotated[Path, typer.Argument(help="An HDF5 file, or a folder of .npy files.")],
+    stage: Annotated[str, typer.Option(metavar="NAME", help="The name to read them by.")],
+    rate_hz: Annotated[float | None, typer.Option(help="Steps a second, if the files do not say.")] = None,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Bring in features computed elsewhere, as a stage."""
+    _finish(egocache.import_features(path, stage, rate_hz=rate_hz, cache=cache), as_json)
+
+
+@app.command("list")
+def list_plugins(
+    name: Annotated[str | None, typer.Argument(help="One stage or head, or its file.")] = None, as_json: Json = False
+) -> None:
+    """Show the stages and heads, with their inputs and settings."""
+    from egocache.listing import list_plugins
+
+    _finish(list_plugins(name), as_json)
 
 
 @app.command()
@@ -210,6 +292,12 @@ def gc(
     """List abandoned files and superseded entries."""
     report = egocache.gc(cache, delete=delete, old_recipes=old_recipes, forget_missing_runs=forget_missing_runs)
     _finish(report, as_json)
+
+
+def _parse(assignments: list[str] | None) -> dict[str, object]:
+    from egocache.support.settings import parse_assignments
+
+    return parse_assignments(assignments or [])
 
 
 def _finish(result: Any, as_json: bool, failed: bool = False) -> None:

@@ -21,11 +21,15 @@ if TYPE_CHECKING:
     from egocache.heads.sweep import Sweep
     from egocache.pipeline.estimate import Estimate
     from egocache.pipeline.extract import ExtractReport
-    from egocache.workflows import Trained, Verification
+    from egocache.workflows.runs import Trained
+    from egocache.workflows.upkeep import Verification
 
 
-def show(result: object) -> None:
-    _BY_TYPE[type(result).__name__](result)  # by name, so that showing one result imports no other's module
+def show(result: Any) -> None:
+    if hasattr(result, "describe"):
+        print(result.describe())
+    else:
+        _BY_TYPE[type(result).__name__](result)  # by name, so that showing one result imports no other's module
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
@@ -68,7 +72,9 @@ def _estimate(estimate: "Estimate") -> None:
 
 def _evaluation(result: "Evaluation") -> None:
     headline = f"mAP {_percent(result.map)}, accuracy {result.accuracy:.1f}"
-    print(f"{result.split}: {headline}, on {result.utterances:,} utterances of known speakers\n")
+    print(f"{result.split}: {headline}, on {result.utterances:,} utterances of known speakers")
+    inputs = ", ".join(f"{role}={recipe}" for role, recipe in result.inputs.items()) or "none"
+    print(f"Expected calibration error {result.calibration_error:.3f}. Inputs from the cache: {inputs}\n")
     rows = [
         (
             *(s.unit, "kept" if s.unknown_speakers else "left out", f"{s.rows:,}", _percent(s.map)),
@@ -177,7 +183,6 @@ _BY_TYPE: dict[str, Any] = {
     "Evaluation": _evaluation,
     "ExtractReport": _extract,
     "GarbageReport": _garbage,
-    "IngestReport": lambda report: print(report.describe()),
     "Status": _status,
     "Submission": _submission,
     "Sweep": _sweep,

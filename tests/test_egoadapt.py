@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from egocache.cache_schema.annotations import Span
-from egocache.cache_schema.cache import Features
-from egocache.cache_schema.dataset import Example, Item, UtteranceDataset
+from egocache.cache_schema.dataset import Example, Item, collate
+from egocache.cache_schema.views import Features
 from egocache.heads.builtin.egoadapt import EgoAdapt, consistency
 from egocache.heads.head import per_utterance
 from egocache.heads.layers import Attention, focal_loss, hold_on_frames, pool_on_frames
@@ -14,7 +14,6 @@ from egocache.pipeline.rotations import rotation_from_6d
 from egocache.support.errors import InputError
 
 WIDTHS = {"audio": 6, "lips": 5, "pose": 3}
-collate = UtteranceDataset.collate
 
 
 def item(start_ms, end_ms, face_share=0.7, has_sound=True, lip_stride=1):

@@ -10,7 +10,7 @@ import torch
 from support import CHEAP, STAGE_FILES, TINY_WHISPER, Dataset, run_json, snapshot, stage_options, write_random_video
 
 import egocache
-from egocache.pipeline.worker import LoadedStage
+from egocache.pipeline.backbones.runtime import Runtime
 from egocache.support.errors import InputError, NotExtractedError
 
 
@@ -129,7 +129,7 @@ def test_editing_a_stages_file_recomputes_it(dataset, tmp_path):
     assert egocache.extract(stages=[stage]).computed == 3
 
 
-def test_running_out_of_gpu_memory_halves_the_batch(cache):
+def test_running_out_of_gpu_memory_halves_the_batch():
     done = []
 
     def encode(batch):
@@ -137,10 +137,10 @@ def test_running_out_of_gpu_memory_halves_the_batch(cache):
             raise torch.OutOfMemoryError
         done.extend(range(30)[batch])
 
-    loaded = LoadedStage(egocache.open().recipe("colour"), None, None, batch_size=16)
-    loaded.in_batches(30, encode)
+    runtime = Runtime(torch.device("cpu"), torch.float32, batch_size=16)
+    runtime.in_batches(30, encode)
     assert done == list(range(30))
-    assert loaded.batch_size == 4
+    assert runtime.batch_size == 4
 
 
 def test_dry_run_predicts_the_work_and_changes_nothing(dataset, tmp_path):

@@ -51,7 +51,13 @@ def test_noise_for_evaluation_is_never_heard_in_training(recordings):
         mixer = stage(name, recordings, mixing_ratio=1)
         return {round(16 * mixer.mixture(SPEECH, None, draw).mean()) - 1 for draw in range(60)}
 
-    assert (heard("whisper-noisy"), heard("whisper-noisy-eval")) == ({1, 2, 3, 4, 6}, {0, 5})
+    training, evaluation = heard("whisper-noisy"), heard("whisper-noisy-eval")
+    assert len(training) > len(evaluation) > 0
+    assert sorted([*training, *evaluation]) == list(range(7))
+    (recordings / f"{min(training)}.wav").unlink()  # the others keep their side
+    assert (heard("whisper-noisy"), heard("whisper-noisy-eval")) == (training - {min(training)}, evaluation)
+    write_video(recordings / f"{min(evaluation)}.wav", [], [(0, np.full(3000, 12 / 16))], rate_hz=16000)
+    assert 11 in heard("whisper-noisy-eval")  # and an edited one is read afresh
     generated = [
         stage(name, mixing_ratio=1).mixture(SPEECH, None, 0) for name in ("whisper-noisy", "whisper-noisy-eval")
     ]

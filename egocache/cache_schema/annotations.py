@@ -63,12 +63,13 @@ class Boxes:
         Boxes are interpolated across gaps of up to `max_gap_s`. Beside a longer gap, a box holds for its
         nearest frame only: anything more would invent a face.
         """
-        own = self.person == (self.people.index(person) if person in self.people else -1)
+        index = self.people.index(person) if person in self.people else -1
+        own = slice(*self.person.searchsorted(np.array([index, index + 1], dtype=np.int32)))
         known_ms, known = self.time_ms[own], self.xywh[own]
         result = np.full((len(frames), 4), np.nan)
         if not len(known):
             return result
-        wanted_ms = np.rint(frames * 1000 / GRID_HZ)
+        wanted_ms = np.rint(frames * 1000 / GRID_HZ).astype(np.int64)
         after = np.searchsorted(known_ms, wanted_ms).clip(max=len(known) - 1)
         before = (after - 1).clip(min=0)
         nearest = np.where(wanted_ms - known_ms[before] < known_ms[after] - wanted_ms, before, after)
@@ -76,6 +77,7 @@ class Boxes:
         result[is_near] = known[nearest[is_near]]
         is_between = (known_ms[before] < wanted_ms) & (wanted_ms < known_ms[after])
         is_bridged = is_between & (known_ms[after] - known_ms[before] <= max_gap_s * 1000 + 1)  # 1 ms of rounding
-        for axis in range(4):
-            result[is_bridged, axis] = np.interp(wanted_ms[is_bridged], known_ms, known[:, axis])
+        before, after = before[is_bridged], after[is_bridged]
+        share = ((wanted_ms[is_bridged] - known_ms[before]) / (known_ms[after] - known_ms[before]))[:, None]
+        result[is_bridged] = known[before] + share * (known[after].astype(np.float64) - known[before])
         return result

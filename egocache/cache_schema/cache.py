@@ -2,12 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
-
-import numpy as np
-import numpy.typing as npt
 
 from egocache.cache_schema.annotations import Span, utterance_id
 from egocache.cache_schema.catalog import Catalog
@@ -15,26 +11,16 @@ from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.coverage import coverage, entry_path
 from egocache.cache_schema.entry import Entry
 from egocache.cache_schema.recipe import Recipe
-from egocache.cache_schema.sealed import Array
 from egocache.cache_schema.store import Store
+from egocache.cache_schema.views import Features, View
 from egocache.support.errors import DamagedError, InputError, NotExtractedError
-from egocache.support.settings import command
+from egocache.support.settings import as_options, command, parse_assignments
 from egocache.support.terminal import some
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from egocache.cache_schema.dataset import UtteranceDataset
-
-
-@dataclass(frozen=True)
-class Features:
-    """One stage's output for one utterance."""
-
-    values: Array  # [steps, dim]; zeros where not present
-    times: npt.NDArray[np.float64]  # [steps], clip seconds at which each step begins
-    present: npt.NDArray[np.bool_]  # [steps]; false where there was no face or no sound
-    extras: Mapping[str, Array]  # the stage's other columns, each [steps, ...]
 
 
 class Cache:
@@ -73,17 +59,20 @@ class Cache:
         names = ["id", "clip", "speaker", "start", "end", "label", "split", "group", "text", "by_wearer"]
         return pd.DataFrame(rows, columns=names).astype({"label": "Int8"})
 
-    def read(self, stage: str, utterance_id: str) -> Features:
-        """`stage` is a name, for its current recipe, or `name@key` for a particular one."""
+    def read(self, stage: str, utterance_id: str, view: View | None = None) -> Features:
+        """`stage` is a name, for its current recipe, or `name@key` or `name@setting=value` for a particular one."""
         if utterance_id not in self._spans:
             raise InputError(f"{self.store.root} has no utterance '{utterance_id}'. See `cache.utterances.id`.")
-        return self.features(self.recipe(stage), *self._spans[utterance_id])
+        recipe, (clip_id, span) = self.recipe(stage), self._spans[utterance_id]
+        return view.read(self.entry(recipe, clip_id), span) if view else self.features(recipe, clip_id, span)
 
     def dataset(
         self,
         stages: Sequence[str],
         split: str | None = None,
         *,
+        view: View | Mapping[str, View] | None = None,
+        turns: int = 0,
         labelled: bool = True,
         unknown_speakers: bool = False,
         skip_incomplete: bool = False,
@@ -93,6 +82,8 @@ class Cache:
         Args:
             stages: what to read, named as in `read`.
             split: None means every split.
+            view: how to read them: one for all, or one for each of some stages.
+            turns: add a stream of this name, with up to this many of the latest utterances' times and speakers.
             labelled: only utterances that have a label.
             unknown_speakers: keep speaker "-1", who never has a face and is nearly always negative.
             skip_incomplete: leave out clips whose features are absent, stale or failed, instead of raising.
@@ -101,11 +92,17 @@ class Cache:
 
         names = [stages] if isinstance(stages, str) else stages
         examples = select(self, split, labelled=labelled, unknown_speakers=unknown_speakers)
-        return UtteranceDataset(self, {name: self.recipe(name) for name in names}, examples, skip_incomplete)
+        views = dict.fromkeys(names, view) if isinstance(view, View) else view or {}
+        for name in views.keys() - set(names):
+            raise InputError(f"There is a view for '{name}', which is not among the stages: {', '.join(names)}.")
+        recipes = {name: self.recipe(name) for name in names}
+        return UtteranceDataset(self, recipes, examples, skip_incomplete, views=views, turns=turns)
 
     def recipe(self, name: str) -> Recipe:
-        if name not in self._recipes:
-            stage, _, prefix = name.partition("@")
+        stage, _, prefix = name.partition("@")
+        if name not in self._recipes and "=" in prefix:
+            self._recipes[name] = self._recipe_with(stage, parse_assignments(prefix.split(",")))
+        elif name not in self._recipes:
             paths = self.store.recipe_paths(stage)
             matches = [path for path in paths if path.name.startswith(prefix or self.current.get(stage, "-"))]
             if prefix and len(matches) != 1:
@@ -118,6 +115,20 @@ class Cache:
                 )
             self._recipes[name] = self.store.read_recipe(matches[0])
         return self._recipes[name]
+
+    def _recipe_with(self, stage: str, settings: Mapping[str, object]) -> Recipe:
+        """Of the recipes with these settings, the one that differs least from the current one."""
+        matches = [recipe for recipe in self.store.recipes(stage) if recipe.has_settings(settings)]
+        options = as_options({key if "." in key else f"{stage}.{key}": value for key, value in settings.items()})
+        wanted = " and ".join(options[1::2])
+        if not matches:
+            mend = self.extract_command([stage], *options)
+            raise NotExtractedError(f"{self.store.root} has no '{stage}' features with {wanted}. Run: {mend}")
+        distances = [len(recipe.changes_from(self.recipe(stage))) for recipe in matches]
+        nearest = [recipe for recipe, distance in zip(matches, distances, strict=True) if distance == min(distances)]
+        if len(nearest) > 1:
+            raise InputError(f"Several recipes have {wanted}. Name one: {', '.join(r.name for r in nearest)}.")
+        return nearest[0]
 
     def clip(self, clip_id: str) -> Clip:
         """A clip, with the digest of its media as it is now if the file is within reach."""

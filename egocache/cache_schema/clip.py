@@ -1,6 +1,5 @@
 """The catalog's record of one clip, and the identity of its media."""
 
-import functools
 from pathlib import Path
 
 import msgspec
@@ -8,7 +7,7 @@ import xxhash
 
 from egocache.cache_schema.annotations import Boxes, Utterance
 from egocache.cache_schema.recipe import Facet
-from egocache.support.digests import digest_json, digest_path, stamp_of
+from egocache.support.digests import digest_json, remembered_digest, stamp_of
 
 
 class Media(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,21 +29,13 @@ class Media(msgspec.Struct, frozen=True, kw_only=True):
             stamp = stamp_of(Path(self.path))
             if stamp == self.stamp:
                 return self
-            return msgspec.structs.replace(self, digest=_digest_once(self.path, stamp), stamp=stamp)
+            return msgspec.structs.replace(self, digest=remembered_digest(Path(self.path)), stamp=stamp)
         except OSError:
             return self
 
     @property
     def identity(self) -> str:
-        return digest_json(
-            [self.digest, self.offset_s, self.duration_s, self.from_first_frame, self.box_frame_width, self.box_only]
-        )
-
-
-@functools.lru_cache(maxsize=4096)
-def _digest_once(path: str, stamp: str) -> str:
-    """Clips often share a file."""
-    return digest_path(Path(path))
+        return digest_json([self.digest, self.offset_s, self.duration_s, self.from_first_frame])
 
 
 class Clip(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,7 +51,8 @@ class Clip(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def facets(self) -> dict[Facet, str]:
         media = self.media.identity if self.media else ""
-        return {**self.annotations, "id": self.id, "media": media, "wearer": self.wearer}
+        framing = f"{self.media.box_frame_width} {self.media.box_only}" if self.media else ""
+        return {**self.annotations, "id": self.id, "media": media, "framing": framing, "wearer": self.wearer}
 
     def refreshed(self) -> "Clip":
         return msgspec.structs.replace(self, media=self.media and self.media.refreshed())

@@ -15,6 +15,7 @@ Condition = Literal["ready", "absent", "stale", "failed", "damaged"]
 
 _FACET_WORDS = {
     "media": "video",
+    "framing": "way of cropping",
     "spans": "utterances",
     "faces": "face boxes",
     "bodies": "body boxes",
@@ -78,11 +79,7 @@ def _earlier_inputs(store: Store, recipe: Recipe, clips: dict[str, Clip], skip: 
 
 def _other_recipes(store: Store, recipe: Recipe, clips: dict[str, Clip]) -> dict[str, str]:
     reasons = {}
-    for path in store.recipe_paths(recipe.stage):
-        try:
-            other = store.read_recipe(path)
-        except DamagedError:
-            continue
+    for other in store.recipes(recipe.stage):
         for clip in clips.values():
             if entry_path(store, other, clip).exists():
                 reasons[clip.id] = "; ".join(recipe.changes_from(other))

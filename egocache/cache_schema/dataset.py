@@ -1,20 +1,24 @@
-"""Cached features as a torch Dataset, and the padded, masked batches that it collates."""
+"""Cached features as a torch Dataset."""
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Span, utterance_id
-from egocache.cache_schema.cache import Cache, Features, describe_gaps
+from egocache.cache_schema.batch import Batch, Stream
+from egocache.cache_schema.cache import Cache, describe_gaps
 from egocache.cache_schema.recipe import Recipe
-from egocache.cache_schema.timing import frame_at, frames_of
+from egocache.cache_schema.sealed import TEXT
+from egocache.cache_schema.timing import frames_of
+from egocache.cache_schema.turns import TURNS, Turns
+from egocache.cache_schema.views import Features, View
 from egocache.support.errors import InputError, NotExtractedError
 from egocache.support.terminal import log, some
+
+__all__ = ["Batch", "Example", "Stream", "UtteranceDataset", "collate", "select"]
 
 
 class Example(NamedTuple):
@@ -34,37 +38,6 @@ class Example(NamedTuple):
 class Item(NamedTuple):
     example: Example
     features: dict[str, Features]
-
-
-@dataclass(frozen=True)
-class Stream:
-    """One stage's features for a batch, padded on the right."""
-
-    values: Tensor  # [batch, steps, dim], or [batch, steps, variants, dim]; float32; zeros where not present
-    present: Tensor  # [batch, steps]; false on padding, and where there was no face or no sound
-    valid: Tensor  # [batch, steps]; false on padding only
-    frame: Tensor  # [batch, steps], the utterance's 30 Hz frame in which each step begins, from 0
-
-    def to(self, device: torch.device) -> "Stream":
-        return Stream(*(getattr(self, field.name).to(device, non_blocking=True) for field in fields(self)))
-
-
-@dataclass(frozen=True)
-class Batch:
-    ids: list[str]
-    labels: Tensor  # [batch], float32; NaN where there is none
-    frames: Tensor  # [batch, frames]; true on each utterance's 30 Hz frames, false on padding
-    streams: dict[str, Stream]
-
-    def __getitem__(self, name: str) -> Stream:
-        return self.streams[name]
-
-    def replacing(self, name: str, stream: Stream) -> Self:
-        return replace(self, streams={**self.streams, name: stream})
-
-    def to(self, device: torch.device) -> Self:
-        streams = {name: stream.to(device) for name, stream in self.streams.items()}
-        return replace(self, labels=self.labels.to(device), frames=self.frames.to(device), streams=streams)
 
 
 def select(cache: Cache, split: str | None, *, labelled: bool, unknown_speakers: bool) -> list[Example]:
@@ -97,11 +70,21 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
         examples: list[Example],
         skip_incomplete: bool = False,
         mend: str | None = None,
+        views: Mapping[str, View] | None = None,
+        turns: int = 0,
     ) -> None:
         """`mend` is the command to suggest if features are incomplete."""
         self.cache = cache
         self.recipes = dict(recipes)
+        self.views = {name: (views or {}).get(name, View()) for name in recipes}
+        self.turns = turns
+        for name, recipe in recipes.items():
+            _check_view(recipe, self.views[name])
         clips = list(dict.fromkeys(example.clip for example in examples))
+        self._turns = {
+            clip: Turns([span for span, *_ in cache.catalog.utterances[clip]], cache.catalog.clips[clip].wearer)
+            for clip in (clips if turns else ())
+        }
         gaps = {name: found for name, recipe in recipes.items() if (found := cache.gaps(recipe, clips))}
         left_out = {clip for found in gaps.values() for clip in found}
         self.skipped_clips = sorted(left_out)
@@ -132,6 +115,9 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
         narrower.recipes = {name: self.recipes[name] for name in names}
         return narrower
 
+    def read(self, name: str, example: Example) -> Features:
+        return self.views[name].read(self.cache.entry(self.recipes[name], example.clip), example.span)
+
     def missing_shares(self, name: str) -> np.ndarray:
         """For each example, the share of a stream's steps that are not present. Reads no values."""
         shares = []
@@ -146,34 +132,43 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
 
     def __getitem__(self, index: int) -> Item:
         example = self.examples[index]
-        read = self.cache.features
-        return Item(example, {name: read(recipe, *example[:2]) for name, recipe in self.recipes.items()})
+        features = {name: self.read(name, example) for name in self.recipes}
+        if self.turns:
+            features[TURNS] = self._turns[example.clip].before(example.span, self.turns)
+        return Item(example, features)
 
-    @staticmethod
-    def collate(items: Sequence[Item]) -> Batch:
+    def collate(self, items: Sequence[Item]) -> Batch:
         """Pass this as a DataLoader's `collate_fn`."""
-        examples = [item.example for item in items]
-        frames = [example.frames for example in examples]
-        return Batch(
-            ids=[example.id for example in examples],
-            labels=torch.tensor([np.nan if label is None else float(label) for *_, label in examples]),
-            frames=_mask([len(span) for span in frames]),
-            streams={name: _pad([item.features[name] for item in items], frames) for name in items[0].features},
+        return collate(items, self.views)
+
+
+def collate(items: Sequence[Item], views: Mapping[str, View] | None = None) -> Batch:
+    examples = [item.example for item in items]
+    frames = [example.frames for example in examples]
+    lengths = torch.tensor([len(span) for span in frames])
+    streams = {}
+    for name in items[0].features:
+        view = (views or {}).get(name, View())
+        has_context = name == TURNS or view.window_s is not None
+        streams[name] = Stream.of([item.features[name] for item in items], frames, view.extras, has_context)
+    return Batch(
+        ids=[example.id for example in examples],
+        labels=torch.tensor([np.nan if label is None else float(label) for *_, label in examples]),
+        frames=torch.arange(int(lengths.max())) < lengths[:, None],
+        streams=streams,
+    )
+
+
+def _check_view(recipe: Recipe, view: View) -> None:
+    numeric = [name for name, column in recipe.columns.items() if column.dtype != TEXT]
+    for name in {"values", *view.extras} - set(numeric):
+        raise InputError(
+            f"{recipe.name} has no numeric column '{name}' to put in a batch (it has: {', '.join(numeric) or 'none'}). "
+            "Choose another stage, or get text with `cache.read`."
         )
-
-
-def _mask(lengths: list[int]) -> Tensor:
-    return torch.arange(max(*lengths, 1)) < torch.tensor(lengths)[:, None]
-
-
-def _pad(features: list[Features], frames: list[range]) -> Stream:
-    valid = _mask([len(feature.times) for feature in features])
-    values = torch.zeros(*valid.shape, *features[0].values.shape[1:])
-    present = np.zeros(valid.shape, dtype=bool)
-    frame = np.zeros(valid.shape, dtype=np.int64)
-    for row, (feature, span) in enumerate(zip(features, frames, strict=True)):
-        length = len(feature.times)
-        values[row, :length] = torch.from_numpy(feature.values)
-        present[row, :length] = feature.present
-        frame[row, :length] = np.minimum(np.maximum(frame_at(feature.times) - span.start, 0), len(span) - 1)
-    return Stream(values, torch.from_numpy(present), valid, torch.from_numpy(frame))
+    covered_s = recipe.settings.get("context_s", np.inf)
+    if recipe.tracks == "person" and view.window_s and view.window_s > covered_s:
+        raise InputError(
+            f"{recipe.name} covers {covered_s:g} s of context, not {view.window_s:g}. Read a shorter window, or "
+            f"extract it with --set {recipe.stage}.context_s={view.window_s:g}."
+        )

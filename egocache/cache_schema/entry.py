@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -115,6 +116,36 @@ class Entry:
             frames = frames_of(span.start_ms, span.end_ms)
             start, stop = start + self._sorted_frames[start:stop].searchsorted((frames.start, frames.stop))
         return self.rows_in_order[start:stop]
+
+    def rows_during(self, span: Span) -> Rows:
+        """A person's rows in an interval, in order of time; none for a stranger.
+
+        An utterance that is still going on at the end is left out, as its features know how it went on.
+        """
+        if self.recipe.tracks == "person":
+            return self.rows_of(span) if span.speaker in self._track_index else self.rows_in_order[:0]
+        speakers, _, end_ms = self._track_columns
+        (tracks,) = np.nonzero((speakers == span.speaker) & (end_ms > span.start_ms) & (end_ms <= span.end_ms))
+        pieces = [self.rows_in_order[slice(*self._track_starts[track : track + 2])] for track in tracks]
+        rows = np.concatenate([self.rows_in_order[:0], *pieces])
+        rows = rows[self.end_times_s(rows) > span.start_ms / 1000 + 1e-9]
+        return rows[self._time_s[rows].argsort(kind="stable")]
+
+    def end_times_s(self, rows: Rows) -> npt.NDArray[np.float64]:
+        """When each step stops being in force."""
+        if self.recipe.rate_hz:
+            return self._time_s[rows] + 1 / self.recipe.rate_hz
+        if self.recipe.tracks == "person":
+            return np.full(len(rows), np.inf)
+        return self._track_columns[2][self._track[rows]] / 1000
+
+    @cached_property
+    def people(self) -> list[str]:
+        return sorted({track if isinstance(track, str) else track.speaker for track in self.tracks})
+
+    @cached_property
+    def _track_columns(self) -> list[Array]:
+        return [self._group.read(f"track_{name}") for name in Span._fields]
 
     def rows_between(self, first_s: float, last_s: float) -> Rows:
         """Every track's rows in a closed interval of time."""

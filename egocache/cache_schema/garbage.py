@@ -63,7 +63,8 @@ def collect(store: Store, *, remove: bool, old_recipes: bool, forget_missing_run
 def _unused(cache: Cache, old_recipes: bool, forget_missing_runs: bool) -> Iterator[tuple[Path, str]]:
     store = cache.store
     kept_entries: set[str] = set()
-    kept_recipes = {recipe.key for recipe in in_order(map(cache.recipe, cache.stages))}
+    recipes = store.recipes()
+    kept_recipes = {recipe.key for recipe in in_order(r for r in recipes if r.key in cache.current.values())}
     for path in subgroups(store.runs):
         run = read_attributes(path) if any(path.glob("*.json")) else None
         if run is None or (forget_missing_runs and not Path(run["path"]).exists()):
@@ -74,8 +75,8 @@ def _unused(cache: Cache, old_recipes: bool, forget_missing_runs: bool) -> Itera
 
     clips = list(cache.catalog.clips.values())
     facets = [clip.facets for clip in clips]
-    for folder in store.recipe_paths():
-        recipe = store.read_recipe(folder)
+    for recipe in recipes:
+        folder = store.recipe_path(recipe)
         if old_recipes and recipe.key not in kept_recipes:
             yield folder, f"recipe {recipe.name}, which is not current and has no run"
             continue

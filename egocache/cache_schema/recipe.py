@@ -6,10 +6,12 @@ from typing import Any, Literal
 
 import msgspec
 
+from egocache.cache_schema.seen import Seen
 from egocache.support.digests import digest_json
+from egocache.support.settings import as_text
 
 # The parts of a clip that a stage can read. Labels and splits are not among them.
-Facet = Literal["id", "media", "spans", "wearer", "text", "faces", "bodies"]
+Facet = Literal["id", "media", "framing", "spans", "wearer", "text", "faces", "bodies"]
 
 # A track is one utterance, or one person over the whole clip. Every step belongs to a track.
 Tracks = Literal["utterance", "person"]
@@ -42,6 +44,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     rate_hz: float | None  # None: one step per track
     columns: dict[str, Column]
     locations: dict[str, Any] = {}  # where `files` were found. Not part of the key.
+    fitted_on: Seen | None = None  # what its weights saw. Their digest is in the key, so this need not be.
 
     @cached_property
     def key(self) -> str:
@@ -85,6 +88,12 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def entry_key(self, facets: Mapping[Facet, str]) -> str:
         return digest_json({"recipe": self.key, "inputs": self.inputs(facets)})
 
+    def has_settings(self, wanted: Mapping[str, object]) -> bool:
+        """Whether it has these values, given as text. `STAGE.KEY` names a setting of an upstream stage."""
+        known = {f"{r.stage}.{key}": value for r in self.lineage for key, value in (r.locations | r.settings).items()}
+        names = {key if "." in key else f"{self.stage}.{key}": text for key, text in wanted.items()}
+        return all(name in known and text in _spellings(known[name]) for name, text in names.items())
+
     def changes_from(self, other: "Recipe") -> list[str]:
         """How this differs from another recipe of its stage, in words."""
         changes = [
@@ -102,6 +111,10 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         for name in sorted(self.upstream.keys() & other.upstream.keys()):
             changes += self.upstream[name].changes_from(other.upstream[name])
         return changes
+
+
+def _spellings(value: object) -> set[str]:
+    return {as_text(value), f"{value:g}" if isinstance(value, float) else str(value)}
 
 
 def backbone_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from typing import Any
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.coverage import Condition, coverage
 from egocache.cache_schema.recipe import Recipe
+from egocache.support.settings import command
+from egocache.support.terminal import log
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,11 @@ def status(cache: Cache) -> Status:
     labelled = Counter(
         clip.split for clip in catalog.clips.values() for u in catalog.utterances[clip.id] if u.label is not None
     )
-    recipes = [_status_of(cache, cache.store.read_recipe(path)) for path in cache.store.recipe_paths()]
+    readable = cache.store.recipes()
+    if len(readable) < len(cache.store.recipe_paths()):
+        log.warning("A damaged recipe is left out. See: %s", command("verify", "--cache", cache.store.root))
+    current = {recipe.stage: recipe for recipe in readable if cache.current.get(recipe.stage) == recipe.key}
+    recipes = [_status_of(cache, recipe, current.get(recipe.stage, recipe)) for recipe in readable]
     return Status(
         cache=str(cache.store.root),
         clips=len(catalog.clips),
@@ -59,7 +65,7 @@ def status(cache: Cache) -> Status:
     )
 
 
-def _status_of(cache: Cache, recipe: Recipe) -> RecipeStatus:
+def _status_of(cache: Cache, recipe: Recipe, current: Recipe) -> RecipeStatus:
     standings = coverage(cache.store, recipe, map(cache.clip, cache.catalog.clips))
     ready = {clip: found.group for clip, found in standings.items() if found.group}
     steps, present = (sum(group.attributes[name] for group in ready.values()) for name in ("steps", "present_steps"))
@@ -68,7 +74,7 @@ def _status_of(cache: Cache, recipe: Recipe) -> RecipeStatus:
         recipe=recipe.name,
         current=cache.current.get(recipe.stage) == recipe.key,
         settings=recipe.locations | recipe.settings,
-        changes=cache.recipe(recipe.stage).changes_from(recipe) if recipe.stage in cache.current else [],
+        changes=current.changes_from(recipe),
         ready=len(ready),
         size_bytes=sum({group.path: group.size_bytes for group in ready.values()}.values()),
         present_share=present / steps if steps else None,

@@ -9,7 +9,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -156,7 +156,16 @@ class Store:
 
     def recipe_paths(self, stage: str | None = None) -> list[Path]:
         stages = [path for path in subgroups(self.features) if stage in (None, path.name)]
-        return [path for folder in stages for path in subgroups(folder) if (path / METADATA).exists()]
+        paths = [path for folder in stages for path in subgroups(folder)]
+        return [path for path in paths if (path / METADATA).exists() or subgroups(path)]  # else it is being added
+
+    def recipes(self, stage: str | None = None) -> list[Recipe]:
+        """Those that can be read. `verify` names the others."""
+        readable = []
+        for path in self.recipe_paths(stage):
+            with suppress(DamagedError):
+                readable.append(self.read_recipe(path))
+        return readable
 
     def record_failure(self, entry_key: str, failure: Failure) -> None:
         self.ensure_group(self.failures)

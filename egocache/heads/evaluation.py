@@ -1,6 +1,6 @@
 """Scores a run. Published numbers differ in what a row is, so every score here says which unit it uses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,7 +9,7 @@ import numpy as np
 
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.dataset import select
-from egocache.heads.metrics import accuracy, map_interval, mean_average_precision
+from egocache.heads.metrics import accuracy, calibration_error, map_interval, mean_average_precision
 from egocache.heads.robustness import Robustness, measure_robustness
 from egocache.heads.run import Run
 from egocache.heads.scored import Scored, in_view
@@ -38,6 +38,8 @@ class Evaluation:
     split: str
     map: float | None
     accuracy: float
+    calibration_error: float  # expected, over ten bins, from 0 to 1
+    inputs: dict[str, str]  # the recipe of each role that was read
     utterances: int
     coverage: float  # the share of the split's utterances that were scored
     skipped_clips: list[str]
@@ -60,9 +62,12 @@ def evaluate(
     skip_incomplete: bool,
     predictions: Path | None = None,
     robustness: bool = False,
+    without: Sequence[str] = (),
 ) -> Evaluation:
+    if predictions and predictions.is_dir():
+        raise InputError(f"--predictions {predictions} is a folder. Name a file, such as {predictions / 'scores.csv'}.")
+    scored = Scored.of(run, cache, split, device, labelled=True, skip_incomplete=skip_incomplete, without=without)
     known_count = len(select(cache, split, labelled=True, unknown_speakers=False))
-    scored = Scored.of(run, cache, split, device, labelled=True, skip_incomplete=skip_incomplete)
     if not scored.is_known.any():
         raise InputError(f"No clip of split '{split}' with a known speaker has its features. Extract them first.")
     if predictions:
@@ -75,6 +80,8 @@ def evaluate(
         split=split,
         map=headline.map,
         accuracy=headline.accuracy,
+        calibration_error=calibration_error(*scored.headline),
+        inputs={role: recipe.name for role, recipe in scored.data.recipes.items()},
         utterances=headline.rows,
         coverage=headline.rows / known_count,
         skipped_clips=scored.data.skipped_clips,
@@ -93,7 +100,7 @@ def _scores(scored: Scored) -> Iterator[Score]:
     units: dict[Unit, tuple[np.ndarray, np.ndarray]] = {
         "utterance": (np.arange(len(labels)), scored.utterance_scores),
         "frame": (owner, frame_scores),
-        "face frame": (owner[has_face], frame_scores[has_face]),
+        "face frame": (owner[has_face], scored.utterance_scores[owner[has_face]]),  # as a submission scores them
     }
     for unit, (examples, values) in units.items():
         for keep_unknown in False, True:

@@ -12,7 +12,10 @@ import pydantic
 from pydantic import Field
 from torch import Tensor, nn
 
-from egocache.cache_schema.dataset import Batch, UtteranceDataset
+from egocache.cache_schema.cache import Cache
+from egocache.cache_schema.dataset import Batch, Example, UtteranceDataset
+from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.views import View
 from egocache.heads.layers import Standardise, masked_mean
 from egocache.support.registry import Registry
 from egocache.support.settings import Settings, suggest
@@ -30,6 +33,9 @@ class Input:
     alternatives: tuple[str, ...] = ()  # suggested when the cache lacks the default; never substituted
     training_only: bool = False  # given to `loss`, and not needed for scoring
     follows: str = ""  # a role whose backbone this one must share
+    optional: bool = False  # by default, the first of the stage and its alternatives that the cache has, or none
+    axes: int = 1  # of a step's values: 1 for a vector, 2 for variants of one
+    rate_hz: float | None = None  # if the head works at one rate only
 
 
 class HeadSettings(Settings):
@@ -54,6 +60,14 @@ class HeadSettings(Settings):
         """The stage for each role that is in use."""
         return {role: stage for role in self.roles() if (stage := getattr(self, role))}
 
+    def view(self, role: str) -> View:
+        """How a role is read: with context, with other people, on a common rate, or pooled."""
+        return View()
+
+    def turn_count(self) -> int:
+        """Above 0, `batch["turns"]` has the times and speakers of up to this many of the latest utterances."""
+        return 0
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -69,13 +83,14 @@ class HeadSettings(Settings):
 
     @pydantic.model_validator(mode="after")
     def _require_an_input(self) -> "HeadSettings":
-        if self.roles() and not self.inputs():
+        if self.roles() and not (self.inputs() or self.turn_count()):
             raise ValueError("every input is switched off")
         return self
 
 
 class Head(nn.Module, ABC):
     Settings: ClassVar[type[HeadSettings]] = HeadSettings
+    needs_context: ClassVar[bool] = False  # it cannot score isolated segments, such as Ego4D's test set
 
     def __init__(self, settings: Any, widths: Mapping[str, int]) -> None:
         """`widths` has the feature size of each role in use."""
@@ -99,6 +114,19 @@ class Head(nn.Module, ABC):
 def per_utterance(logits: Tensor, batch: Batch) -> Tensor:
     """The mean of the frames' logits, as Ego4D's baseline takes over its chunks."""
     return logits if logits.ndim == 1 else masked_mean(logits, batch.frames)
+
+
+def dataset_for(
+    settings: HeadSettings,
+    cache: Cache,
+    recipes: Mapping[str, Recipe],
+    examples: list[Example],
+    skip_incomplete: bool = False,
+    mend: str | None = None,
+) -> UtteranceDataset:
+    """The examples, read as a head with these settings asks."""
+    views = {role: settings.view(role) for role in recipes}
+    return UtteranceDataset(cache, recipes, examples, skip_incomplete, mend, views, settings.turn_count())
 
 
 HEADS = Registry("head", "egocache.heads.builtin", Head)  # type: ignore[type-abstract]

@@ -1,18 +1,38 @@
 """Matching a head's inputs to a cache's recipes, and saying what to type when one is not there."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.recipe import Recipe
-from egocache.heads.head import HeadSettings
+from egocache.heads.head import HEADS, HeadSettings, Input
 from egocache.support.errors import InputError, NotExtractedError
+from egocache.support.registry import name_of
 from egocache.support.settings import as_options, command
 
+EVALUATION_NOISE = "whisper-noisy-eval"
 
-def find_recipes(cache: Cache, head: str, settings: HeadSettings, given: Mapping[str, object]) -> dict[str, Recipe]:
-    """The recipe for each role. `given` is what the user set, which a suggested command repeats."""
+
+def settings_for(cache: Cache, head: str, given: Mapping[str, object]) -> HeadSettings:
+    """`given` is what the user set. Optional inputs that it leaves open take what the cache has."""
+    kind = HEADS.find(head).Settings
+    defaults = kind.parse(given, f"head '{head}'").inputs()
+    found = {
+        role: _first_in(cache, [stage, *mark.alternatives])
+        for role, stage in defaults.items()
+        if (mark := kind.roles()[role]).optional and role not in given
+    }
+    return kind.parse({**given, **found}, f"head '{head}'")
+
+
+def find_recipes(
+    cache: Cache, head: str, settings: HeadSettings, given: Mapping[str, object], options: Sequence[object] = ()
+) -> dict[str, Recipe]:
+    """The recipe for each role. A suggested command repeats `given` and `options`."""
     inputs, roles = settings.inputs(), settings.roles()
-    recipes = {role: cache.recipe(name) for role, name in inputs.items() if "@" in name or name in cache.current}
+    names = {role: name_of(reference) for role, reference in inputs.items()}
+    recipes = {role: cache.recipe(name) for role, name in names.items() if "@" in name or name in cache.current}
+    for role, recipe in recipes.items():
+        _check_layout(head, role, roles[role], recipe)
     leaders = {role: recipes[leader] for role in inputs if (leader := roles[role].follows) in recipes}
     unusable = {
         role: name.partition("@")[0]
@@ -25,17 +45,35 @@ def find_recipes(cache: Cache, head: str, settings: HeadSettings, given: Mapping
     lacking = [
         stage + f" that matches {leaders[role].name}" if role in leaders else stage for role, stage in unusable.items()
     ]
-    extract = follower_command(cache, unusable.values(), {unusable[r]: leaders[r] for r in leaders if r in unusable})
-    message = f"{head} needs what {cache.store.root} lacks: {', '.join(lacking)}.\nExtract it with:\n  {extract}"
-    reduced = dict(given)
-    for role in unusable:
-        reduced[role] = next((stage for stage in roles[role].alternatives if stage in cache.current), None)
+    held = ", ".join(cache.stages) or "none"
+    message = f"{head} needs what {cache.store.root} lacks: {', '.join(lacking)} (it has: {held})."
+    followers = {unusable[role]: leader for role, leader in leaders.items() if role in unusable}
+    if all(stage.startswith(leader.stage) for stage, leader in followers.items()):  # else no such stage exists
+        message += f"\nExtract it with:\n  {follower_command(cache, unusable.values(), followers)}"
+    reduced = {**given, **{role: _first_in(cache, roles[role].alternatives) for role in unusable}}
     try:
         type(settings).parse(reduced, head)
     except InputError:
         raise NotExtractedError(message) from None
-    train = command("train-head", head, *as_options(reduced), "--cache", cache.store.root)
+    train = command("train-head", head, *as_options(reduced), *options, "--cache", cache.store.root)
     raise NotExtractedError(f"{message}\nOr train on what is there already:\n  {train}")
+
+
+def _first_in(cache: Cache, stages: Iterable[str]) -> str | None:
+    return next((stage for stage in stages if stage in cache.current), None)
+
+
+def _check_layout(head: str, role: str, mark: Input, recipe: Recipe) -> None:
+    column = recipe.columns["values"]
+    if recipe.stage == EVALUATION_NOISE:
+        problem = "its noise is kept for evaluation"
+    elif len(column.axes) != mark.axes:
+        problem = f"each of its steps has {len(column.axes)} axes {dict(column.axes)}, and {mark.axes} are needed"
+    elif mark.rate_hz not in (None, recipe.rate_hz):
+        problem = f"it has {recipe.rate_hz or 'no fixed number of'} steps a second, and {mark.rate_hz:g} are needed"
+    else:
+        return
+    raise InputError(f"{recipe.name} cannot be the '{role}' of {head}: {problem}. Choose another with --set {role}=.")
 
 
 def is_follower(recipe: Recipe, leader: Recipe) -> bool:

@@ -53,13 +53,11 @@ class Standardise(nn.Module):
     def fit(self, data: UtteranceDataset) -> None:
         count, total, squares = 0, np.zeros(len(self.mean)), np.zeros(len(self.mean))
         for example in data.examples[:: len(data) // _STATISTICS_UTTERANCES + 1]:
-            features = data.cache.features(data.recipes[self.role], example.clip, example.span)
+            features = data.read(self.role, example)
             values = features.values[features.present].astype(np.float64)
-            count, total, squares = (
-                count + len(values),
-                total + values.sum(0),
-                squares + np.square(values).sum(0),
-            )
+            count += len(values)
+            total += values.sum(axis=0)
+            squares += np.square(values).sum(axis=0)
         if count:
             deviation = np.sqrt((squares / count - np.square(total / count)).clip(min=0))
             self.mean.copy_(torch.from_numpy(total / count))

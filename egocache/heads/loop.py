@@ -23,6 +23,18 @@ Record = dict[str, Any]
 
 def fit(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDataset, run: Run, seed: int) -> None:
     """Train to the end, from the run's checkpoint if it has one, and store the best epoch's weights."""
+    if any(parameter.requires_grad for parameter in scorer.parameters()):
+        _optimise(scorer, training, tuning, run, seed)
+    else:
+        scorer.head.fit(training)
+    if scorer.head.settings.calibrate:
+        data = tuning if len(tuning) else training
+        scorer.calibrate(scorer.logits(data).utterances, _labels(data))
+    write_tensors(run.weights, scorer.state_dict())
+    run.checkpoint.unlink(missing_ok=True)
+
+
+def _optimise(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDataset, run: Run, seed: int) -> None:
     settings = scorer.head.settings
     optimiser = torch.optim.AdamW(
         scorer.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
@@ -47,11 +59,6 @@ def fit(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDataset, ru
         _save(run, scorer, optimiser, best, history)
 
     scorer.load_state_dict(best)
-    if settings.calibrate:
-        data = tuning if len(tuning) else training
-        scorer.calibrate(scorer.logits(data).utterances, _labels(data))
-    write_tensors(run.weights, scorer.state_dict())
-    run.checkpoint.unlink()
 
 
 def _train_epoch(

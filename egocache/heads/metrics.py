@@ -17,14 +17,28 @@ def accuracy(labels: npt.ArrayLike, scores: npt.ArrayLike) -> float:
     return 100 * float(np.mean((np.asarray(scores) >= 0.5) == np.asarray(labels, dtype=bool)))
 
 
-def map_interval(labels: npt.ArrayLike, scores: npt.ArrayLike, clips: npt.ArrayLike) -> tuple[float, float] | None:
-    """A 95% bootstrap interval. Whole clips are resampled, since a clip's rows are not independent."""
+def calibration_error(labels: npt.ArrayLike, scores: npt.ArrayLike) -> float:
+    """How far the scores in each tenth are from the share of positives there, on average. Not in percent."""
+    values = np.asarray(scores, dtype=np.float64)
+    excess = np.bincount((values * 10).astype(int).clip(max=9), values - np.asarray(labels))
+    return float(np.abs(excess).sum() / len(values))
+
+
+def map_interval(
+    labels: npt.ArrayLike, scores: npt.ArrayLike, clips: npt.ArrayLike, baseline: npt.ArrayLike | None = None
+) -> tuple[float, float] | None:
+    """A 95% bootstrap interval. Whole clips are resampled, since a clip's rows are not independent.
+
+    With another model's scores as `baseline`, it is the paired interval of the gain over that model.
+    """
     names, clip = np.unique(np.asarray(clips), return_inverse=True)
     if len(names) < 2:
         return None
-    ranking = _Ranking(labels, scores)
-    draws = np.random.default_rng(0).multinomial(len(names), np.full(len(names), 1 / len(names)), _RESAMPLES)
-    values = [value for counts in draws if (value := ranking.mean_average_precision(counts[clip])) is not None]
+    ranking, other = _Ranking(labels, scores), None if baseline is None else _Ranking(labels, baseline)
+    values = []
+    for counts in np.random.default_rng(0).multinomial(len(names), np.full(len(names), 1 / len(names)), _RESAMPLES):
+        if (value := ranking.mean_average_precision(counts[clip])) is not None:
+            values.append(value - ((other and other.mean_average_precision(counts[clip])) or 0))
     return (float(np.percentile(values, 2.5)), float(np.percentile(values, 97.5))) if values else None
 
 

@@ -13,13 +13,15 @@ import numpy.typing as npt
 import torch
 
 from egocache.cache_schema.dataset import Batch, UtteranceDataset
-from egocache.heads.inputs import follower_command, is_follower
+from egocache.heads.head import dataset_for
+from egocache.heads.inputs import EVALUATION_NOISE, follower_command, is_follower
 from egocache.heads.metrics import accuracy, mean_average_precision
 from egocache.heads.scored import Scored, in_view
 from egocache.support.digests import digest_json
 from egocache.support.terminal import log
 
-_CLEAN_STAGE, _NOISY_STAGE = "whisper", "whisper-noisy-eval"
+_CLEAN_STAGE = "whisper"
+_DRAWN_FRAMES = 1 << 12  # the draws repeat after this many
 _SHARES_REMOVED = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
@@ -75,12 +77,16 @@ def _against_noise(scored: Scored, split: str) -> list[Point]:
     role = next((role for role, recipe in recipes.items() if recipe.stage == _CLEAN_STAGE), None)
     if role is None:
         return []
-    noisy = cache.recipe(_NOISY_STAGE) if _NOISY_STAGE in cache.current else None
-    if noisy is None or not is_follower(noisy, recipes[role]):
-        mend = follower_command(cache, [_NOISY_STAGE], {_NOISY_STAGE: recipes[role]}, "--split", split)
+    noisy = cache.recipe(EVALUATION_NOISE) if EVALUATION_NOISE in cache.current else None
+    is_match = noisy is not None and is_follower(noisy, recipes[role])
+    if noisy is None or not is_match or cache.gaps(noisy, scored.data.clips):
+        stage, leaders = (
+            (noisy.name, {}) if noisy and is_match else (EVALUATION_NOISE, {EVALUATION_NOISE: recipes[role]})
+        )
+        mend = follower_command(cache, [stage], leaders, "--split", split)
         log.warning("For scores against SNR, first run: %s", mend)
         return []
-    data = UtteranceDataset(cache, {**recipes, role: noisy}, scored.data.examples)
+    data = dataset_for(scored.scorer.head.settings, cache, {**recipes, role: noisy}, scored.data.examples)
     draws = noisy.settings["variants"]
 
     def with_variant(variant: int, batch: Batch) -> Batch:
@@ -101,9 +107,9 @@ def _against_missing_faces(scored: Scored) -> list[Point]:
 def remove_faces(roles: Sequence[str], share: float, batch: Batch) -> Batch:
     """Masks random frames: the same ones in every role and for every head, and more of them as `share` grows."""
     rngs = (np.random.default_rng(int(digest_json(name), 16)) for name in batch.ids)
-    is_kept = torch.from_numpy(np.stack([rng.random(batch.frames.shape[1]) for rng in rngs]) >= share)
+    is_kept = torch.from_numpy(np.stack([rng.random(_DRAWN_FRAMES) for rng in rngs]) >= share)
     for role in roles:
-        stream = batch[role]
-        present = stream.present & is_kept.to(stream.frame.device).gather(1, stream.frame)
-        batch = batch.replacing(role, replace(stream, values=stream.values * present[..., None], present=present))
+        frame = batch[role].frame
+        kept = is_kept.to(frame.device).gather(1, frame.flatten(1) % _DRAWN_FRAMES).view_as(frame)
+        batch = batch.replacing(role, batch[role].masked(kept))
     return batch

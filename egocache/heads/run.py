@@ -11,10 +11,12 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.seen import Seen
 from egocache.heads.scorer import Scorer
-from egocache.heads.splits import Seen
+from egocache.support.digests import digest_file
 from egocache.support.errors import InputError
 from egocache.support.files import write_atomically, write_json
+from egocache.support.registry import is_file_reference
 from egocache.support.settings import as_options, command
 
 FORMAT = 1
@@ -23,6 +25,7 @@ FORMAT = 1
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     head: str  # a name, or the path of the user's file
+    code: str  # digest of that file
     settings: dict[str, Any]  # resolved
     given: dict[str, str]  # those that the user set
     training_only: list[str]  # roles
@@ -63,7 +66,8 @@ class Run:
 
     @property
     def scoring_recipes(self) -> dict[str, Recipe]:
-        return {role: recipe for role, recipe in self.recipes.items() if role not in self.config.training_only}
+        training_only = self.config.training_only
+        return {role: recipe for role, recipe in self.recipes.items() if role not in training_only}
 
     @property
     def seen(self) -> Seen:
@@ -78,28 +82,29 @@ class Run:
     def resume_command(self) -> str:
         config = self.config
         options = as_options(config.given) + ["--skip-incomplete"] * config.skip_incomplete
-        return command(
-            "train-head",
-            config.head,
-            "--out",
-            self.path,
-            "--cache",
-            config.cache,
-            "--seed",
-            config.seed,
-            *options,
-        )
+        place = "--out", self.path, "--cache", config.cache
+        return command("train-head", config.head, *place, "--seed", config.seed, *options)
 
     def load(self) -> Scorer:
         config = self.config
         if not self.weights.exists():
             raise InputError(f"{self.path} has not finished training. Resume it with: {self.resume_command()}")
+        if code_of(config.head) != config.code:
+            raise InputError(
+                f"{config.head} has changed since {self.path} was trained. Restore it, or train a new run."
+            )
         scorer = Scorer(config.head, config.settings, self.recipes)
         try:
             scorer.load_state_dict(read_tensors(self.weights)[0])
         except RuntimeError as error:
             raise InputError(f"{self.weights} does not fit head '{config.head}' as it is now: {error}") from None
         return scorer
+
+
+def code_of(head: str) -> str:
+    if is_file_reference(head) and not Path(head).is_file():
+        raise InputError(f"{head}: no such file. Put the head's file back there.")
+    return digest_file(Path(head)) if is_file_reference(head) else ""
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], notes: object = None) -> None:

@@ -1,6 +1,6 @@
 """A run applied to one split: the starting point of every kind of evaluation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -11,11 +11,13 @@ from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Boxes
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.catalog import read_boxes
 from egocache.cache_schema.dataset import Example, UtteranceDataset, select
+from egocache.heads.head import dataset_for
 from egocache.heads.run import Run
 from egocache.heads.scorer import Scorer
+from egocache.support.errors import InputError
 from egocache.support.hardware import choose_device
 from egocache.support.settings import command
-from egocache.support.terminal import log
+from egocache.support.terminal import log, some
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,40 @@ class Scored:
     frame_scores: list[npt.NDArray[np.float64]]
 
     @classmethod
-    def of(cls, run: Run, cache: Cache, split: str, device: str, *, labelled: bool, skip_incomplete: bool) -> "Scored":
-        """Refuses clips that the run was fitted on, unless the training split is what was asked for."""
+    def of(
+        cls,
+        run: Run,
+        cache: Cache,
+        split: str,
+        device: str,
+        *,
+        labelled: bool,
+        skip_incomplete: bool,
+        without: Sequence[str] = (),
+    ) -> "Scored":
+        """Refuses clips that the run was fitted on, unless the training split is what was asked for.
+
+        `without` names optional inputs to withhold.
+        """
         scorer = run.load().to(choose_device(device))
+        settings = scorer.head.settings
+        optional = [role for role in run.scoring_recipes if settings.roles()[role].optional]
+        for role in set(without) - set(optional):
+            raise InputError(
+                f"--without {role}: the inputs that this run can do without are: {some(optional) or 'none'}."
+            )
+        recipes = {role: recipe for role, recipe in run.scoring_recipes.items() if role not in without}
+        segments = [c for c in cache.catalog.clips.values() if c.split == split and c.media and c.media.is_segment]
+        if segments and scorer.head.needs_context:
+            raise InputError(
+                f"{run.config.head} needs the conversation around each utterance, and Ego4D's test set has only "
+                "isolated segments. Score it on val, or submit a head that needs no context, such as egoadapt."
+            )
+        if segments and labelled:
+            raise InputError("Ego4D's test set has no labels. Write its scores with --submission FILE.")
         examples = select(cache, split, labelled=labelled, unknown_speakers=True)
         mend = command("extract", "--for", run.path, "--split", split, "--cache", cache.store.root)
-        data = UtteranceDataset(cache, run.scoring_recipes, examples, skip_incomplete, mend)
+        data = dataset_for(settings, cache, recipes, examples, skip_incomplete, mend)
         clips = [cache.clip(clip) for clip in data.clips]
         if split != "train":
             run.seen.refuse_overlap(clips, split)
@@ -42,6 +72,11 @@ class Scored:
         return cls(
             scorer, data, scorer.probabilities(logits.utterances), list(map(scorer.probabilities, logits.frames))
         )
+
+    @property
+    def headline(self) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.float64]]:
+        """The labels and scores of known speakers' utterances."""
+        return self.labels[self.is_known], self.utterance_scores[self.is_known]
 
     @property
     def labels(self) -> npt.NDArray[np.int64]:

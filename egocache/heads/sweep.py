@@ -14,14 +14,16 @@ import pydantic
 from pydantic import Field
 
 from egocache.cache_schema.cache import Cache
-from egocache.heads.evaluation import evaluate, has_val
+from egocache.heads.evaluation import has_val
 from egocache.heads.head import HEADS
-from egocache.heads.inputs import find_recipes
-from egocache.heads.training import train
+from egocache.heads.metrics import accuracy, mean_average_precision
+from egocache.heads.scored import Scored
+from egocache.heads.training import set_up, train
 from egocache.support.cluster import Cluster
 from egocache.support.digests import digest_json
 from egocache.support.errors import EgocacheError, InputError
 from egocache.support.files import write_atomically, write_csv
+from egocache.support.hardware import choose_device
 from egocache.support.registry import is_file_reference, name_of
 from egocache.support.settings import Settings, as_options, read_settings
 from egocache.support.terminal import log
@@ -104,11 +106,13 @@ def sweep(
 ) -> Sweep:
     """Finished runs in `out` are kept and unfinished ones resume. One run's failure does not stop the others."""
     plan = SweepFile.parse(read_settings(file), str(file))
+    if not cluster:
+        choose_device(device)
     if not has_val(cache):
         raise InputError(f"A sweep reports val scores, and {cache.store.root} has no labelled val split.")
     rows = [(row, _trials(row, plan.seeds, cache, out)) for row in _expand(plan, file, overrides)]
     trials = list({trial.out: trial for _, own in rows for trial in own}.values())
-    work = partial(_run, cache.store.root)
+    work = partial(_run, cache.store.root if cluster else cache)
     finished = cluster.map(work, trials, device) if cluster else ((trial, work(trial, device)) for trial in trials)
     results: dict[Path, Result] = {}
     for trial, result in finished:
@@ -116,7 +120,8 @@ def sweep(
         log.info("Finished %d of %d runs", len(results), len(trials))
 
     summaries = [_summarise(row, {trial.out: results[trial.out] for trial in own}) for row, own in rows]
-    _write_tables(out / file.stem, summaries)
+    if any(summary.seeds for summary in summaries):  # or an earlier table would be lost for nothing
+        _write_tables(out / file.stem, summaries)
     return Sweep(str(out), summaries, {str(run): result.error for run, result in results.items() if result.error})
 
 
@@ -138,24 +143,27 @@ def _expand(plan: SweepFile, file: Path, overrides: Mapping[str, object]) -> lis
 def _trials(row: Row, seeds: list[int], cache: Cache, out: Path) -> list[Trial]:
     """Checked before anything trains. Rows that come to the same thing share their runs."""
     assert row.head
-    settings = HEADS.find(row.head).Settings.parse(row.settings, f"row '{row.name}'")
-    recipes = {role: recipe.name for role, recipe in find_recipes(cache, row.head, settings, row.settings).items()}
-    pinned = row.settings | recipes  # so that an extraction during the sweep cannot change its inputs
-    key = digest_json([row.head, type(settings).parse(pinned, row.name).model_dump(mode="json")])[:8]
+    recipes = set_up(row.head, cache, row.settings, seeds[0], skip_incomplete=False).recipes
+    # Pinned, so that an extraction during the sweep cannot change its inputs.
+    roles = HEADS.find(row.head).Settings.roles()
+    pinned = row.settings | {role: recipes[role].name if role in recipes else None for role in roles}
+    config = set_up(row.head, cache, pinned, seeds[0], skip_incomplete=False).config
+    key = digest_json([config.head, config.code, config.settings, config.data])[:8]
     folder = out.absolute()
     return [
         Trial(row.head, pinned, seed, folder / f"{name_of(row.head)}-{key}-seed{seed}") for seed in sorted(set(seeds))
     ]
 
 
-def _run(cache_path: Path, trial: Trial, device: str) -> Result:
-    cache = Cache(cache_path)
+def _run(cache: Cache | Path, trial: Trial, device: str) -> Result:
+    cache = Cache(cache) if isinstance(cache, Path) else cache
     try:
         run = train(trial.head, cache, trial.out, trial.settings, trial.seed, device, skip_incomplete=False)
-        evaluation = evaluate(run, cache, "val", device, skip_incomplete=False)
-    except EgocacheError as error:
-        return Result(error=str(error))
-    return Result(evaluation.map, evaluation.accuracy)
+        labels, scores = Scored.of(run, cache, "val", device, labelled=True, skip_incomplete=False).headline
+    except Exception as error:  # a user's head may raise anything
+        log.debug("%s failed", trial.out, exc_info=True)
+        return Result(error=str(error) if isinstance(error, EgocacheError) else f"{type(error).__name__}: {error}")
+    return Result(mean_average_precision(labels, scores), accuracy(labels, scores))
 
 
 def _summarise(row: Row, results: dict[Path, Result]) -> Summary:

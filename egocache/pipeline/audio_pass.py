@@ -81,7 +81,7 @@ def _encode(task: Task, pairs: list[tuple[Window, Sound]], track_of: dict[Span, 
         outputs.update(zip(windows, stage.encode(speech), strict=True))
         task.on_progress(len(windows) * share_per_window)
 
-    task.loaded.in_batches(len(audible), encode)
+    task.loaded.runtime.in_batches(len(audible), encode)
     for window, sound in pairs:
         steps = np.arange(math.ceil(len(window.samples) * stage.rate_hz / SAMPLE_RATE_HZ))
         present = np.logical_or.reduceat(sound.heard, (steps * SAMPLE_RATE_HZ / stage.rate_hz).astype(int))

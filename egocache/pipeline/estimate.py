@@ -9,6 +9,7 @@ from egocache.cache_schema.store import Store
 from egocache.pipeline.clip_data import ClipData
 from egocache.pipeline.plan import Job, Plan
 from egocache.pipeline.stage import AudioStage, FaceStage, Stage
+from egocache.support.terminal import log
 
 _SAMPLE_CLIPS = 3
 _SAMPLE_SPEECH_S = 8
@@ -63,7 +64,9 @@ def estimate(plan: Plan, scratch: Store, device: str) -> Estimate:
         sample = _sample(job, stages, scratch)
         outcomes = {outcome.stage: outcome for outcome in run_job(scratch, worker, sample, lambda _: None)}
         for recipe in job.recipes:
-            if outcomes[recipe.stage].result == "computed" and work[job.clip.id, recipe.key]:
+            if outcomes[recipe.stage].result == "failed":
+                log.warning("%s would fail on clip %s: %s", recipe.stage, job.clip.id, outcomes[recipe.stage].cause)
+            elif outcomes[recipe.stage].result == "computed" and work[job.clip.id, recipe.key]:
                 tried_clips[recipe.key] += 1
                 sampled_s[recipe.key] += outcomes[recipe.stage].seconds  # type: ignore[assignment]
                 sampled_work[recipe.key] += _work(stages[recipe.key], recipe, sample, scratch)
@@ -101,7 +104,9 @@ def _spread(jobs: list[Job]) -> list[Job]:
 def _sample(job: Job, stages: dict[str, Stage], store: Store) -> Job:
     """The job's first utterances: a few seconds of speech, and more until every stage has some work."""
     sample = replace(job, recipes=in_order(job.recipes))
-    for count in range(1, len(job.utterances) + 1):
+    count = 0
+    while count < len(job.utterances):
+        count += 1 + count // 4
         sample = replace(sample, utterances=job.utterances[:count])
         if sample.speech_s >= _SAMPLE_SPEECH_S and all(_work(stages[r.key], r, sample, store) for r in job.recipes):
             break

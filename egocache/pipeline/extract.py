@@ -9,6 +9,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from egocache.cache_schema.catalog import Catalog, record_media
+from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.store import Store
 from egocache.pipeline.engines import in_process, on_cluster
@@ -16,6 +17,7 @@ from egocache.pipeline.ingest import refresh
 from egocache.pipeline.plan import Job, Outcome, Plan
 from egocache.support.cluster import Cluster
 from egocache.support.errors import EgocacheError
+from egocache.support.settings import command
 from egocache.support.terminal import log, progress
 
 
@@ -40,7 +42,8 @@ def extract(
     warnings: dict[str, None] = {}
     try:
         with store.workspace() as workspace:
-            plan = Plan.make(store, _fresh_catalog(store, workspace), recipes, splits)
+            catalog = _fresh_catalog(store, workspace)
+            plan = Plan.make(store, catalog, recipes, splits)
             for recipe in recipes:
                 store.add_recipe(recipe)
             if plan.size_bytes > (free_bytes := shutil.disk_usage(store.root).free):
@@ -49,14 +52,24 @@ def extract(
                     decimal(plan.size_bytes),
                     decimal(free_bytes),
                 )
+            is_chosen = False
             for finished in _execute(store, plan, device, cluster) if plan.jobs else [[]]:
-                if not outcomes:  # not sooner, or weights that fail to load would hide the features in use
-                    store.choose(recipes)
+                # Not before something works, or a failure would hide the features in use.
+                if not is_chosen and all(outcome.result != "failed" for outcome in finished):
+                    is_chosen = True
+                    _choose(store, recipes)
                 outcomes += finished
                 for text in dict.fromkeys(f"Clip {o.clip}: {text}" for o in finished for text in o.warnings):
                     log.warning("%s", text)
                     warnings[text] = None
+            if not is_chosen:
+                clips = catalog.clips.values()
+                current = store.state().current
+                usable = [r for r in recipes if any(standing(store, r, clip).group for clip in clips)]
+                _choose(store, [r for r in recipes if r in usable or r.stage not in current])
     except OSError as error:
+        if error.filename and not Path(error.filename).is_relative_to(store.root):
+            raise
         raise EgocacheError(
             f"Cannot write to {store.root}: {error.strerror or error}. Finished entries are kept. Make room "
             "(`egocache gc` may help) or mend the permissions, and run the same command again."
@@ -70,6 +83,15 @@ def extract(
         warnings=list(warnings),
         recipes=[recipe.name for recipe in recipes],
     )
+
+
+def _choose(store: Store, recipes: Sequence[Recipe]) -> None:
+    earlier = store.state().current
+    store.choose(recipes)
+    for recipe in recipes:
+        if earlier.get(recipe.stage, recipe.key) != recipe.key:
+            back = command("use", f"{recipe.stage}@{earlier[recipe.stage][:8]}", "--cache", store.root)
+            log.info("Readers of '%s' now get %s. To go back: %s", recipe.stage, recipe.name, back)
 
 
 def _fresh_catalog(store: Store, workspace: Path) -> Catalog:

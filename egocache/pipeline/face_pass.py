@@ -71,18 +71,24 @@ def run(tasks: Sequence[Task]) -> None:
         task.start(task.clip.speakers)
     media = tasks[0].clip.media
     lost: list[Counter[str]] = [Counter() for _ in tasks]
-    chunk_faces = max(_CHUNK_FACES, *(task.loaded.batch_size for task in tasks))
+    chunk_faces = max(_CHUNK_FACES, *(task.loaded.runtime.batch_size for task in tasks))
 
     for chunk in prefetched(_decode(media, wanted, chunk_faces, lost)):
-        fresh: dict[str, Steps] = {}
+        fresh: dict[str, Steps] = {}  # by key: a pass can hold two recipes of one stage
         for task, own, faces in zip(tasks, wanted, chunk.faces, strict=True):
             rows = own.rows_in(chunk.frames.start, chunk.frames.stop)
             with task.timed():
-                fresh[task.loaded.recipe.stage] = task.writer.append(_encode(task, own, rows, faces, fresh))
+                fresh[task.loaded.recipe.key] = task.writer.append(_encode(task, own, rows, faces, fresh))
             task.on_progress(len(rows) / len(own.frame))
 
     for task, counts in zip(tasks, lost, strict=True):
         task.warnings += [f"{count:,} face boxes {why}; those frames are masked" for why, count in counts.items()]
+    for task, own in zip(tasks, wanted, strict=True):
+        if media and len(task.clip.faces) and len(own.frame) and not own.has_box.any():
+            task.warnings.append(
+                "it has face boxes, and none on a speaker while they speak; every frame is masked. Check that "
+                "boxes and utterances use the same ids and clock"
+            )
 
 
 def _decode(
@@ -142,9 +148,9 @@ def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fre
         return steps
     seen, seen_faces = np.array(list(faces)) - rows.start, list(faces.values())
     upstream = {}
-    for name in stage.upstream:
+    for name, parent in task.loaded.recipe.upstream.items():
         entry = task.upstream.get(name)
-        given = fresh[name] if entry is None else entry.read(entry.rows_between(*steps.time_s[[0, -1]]))
+        given = fresh[parent.key] if entry is None else entry.read(entry.rows_between(*steps.time_s[[0, -1]]))
         upstream[name] = _matching(given, steps[seen])
 
     def encode(batch: slice) -> None:
@@ -153,7 +159,7 @@ def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fre
         for name, column in steps.columns.items():
             column[seen[batch]] = output[name]
 
-    task.loaded.in_batches(len(seen), encode)
+    task.loaded.runtime.in_batches(len(seen), encode)
     return steps
 
 

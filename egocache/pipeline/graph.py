@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import msgspec
+
 from egocache.cache_schema.recipe import Recipe, backbone_settings
 from egocache.pipeline.stage import Stage
-from egocache.pipeline.weights import remembered_digest
+from egocache.support.digests import remembered_digest
 from egocache.support.errors import InputError
 from egocache.support.registry import Registry, is_file_reference, name_of
 from egocache.support.settings import suggest
@@ -32,12 +34,13 @@ def resolve(references: Iterable[str], settings: Mapping[str, object], float32: 
         if name in dependants:
             raise InputError(f"Stages depend on each other in a circle: {' -> '.join([*dependants, name])}.")
         stage_class = STAGES.find(own_files.get(name, name))
-        for parent in stage_class.upstream:
-            configure(parent, (*dependants, name))
-        values = backbone_settings(by_stage.get(stage_class.follows or "", {})) | by_stage.get(name, {})
+        values = _inherited(stage_class, by_stage.get(stage_class.follows or "", {})) | by_stage.get(name, {})
         if float32 and "precision" in stage_class.Settings.model_fields:
             values = {"precision": "float32", **values}
-        stages[name] = stage_class(stage_class.Settings.parse(values, f"stage '{name}'"))
+        stage = stage_class(stage_class.Settings.parse(values, f"stage '{name}'"))
+        for parent in stage.upstream:
+            configure(parent, (*dependants, name))
+        stages[name] = stage
 
     for reference in references:
         configure(name_of(reference), ())
@@ -50,6 +53,25 @@ def resolve(references: Iterable[str], settings: Mapping[str, object], float32: 
         upstream = {parent: recipes[parent] for parent in stage.upstream}
         recipes[name] = _describe(name, own_files.get(name), stage, upstream)
     return [recipes[name_of(reference)] for reference in references]
+
+
+def _inherited(follower: type[Stage], leaders_values: Mapping[str, object]) -> dict[str, object]:
+    """Those that apply to the follower too. A name that neither stage has stays in, to be refused."""
+    leaders = STAGES.find(follower.follows).Settings.model_fields if follower.follows else {}
+    leaders_only = leaders.keys() - follower.Settings.model_fields.keys()
+    return {key: value for key, value in backbone_settings(leaders_values).items() if key not in leaders_only}
+
+
+def relocated(recipe: Recipe, settings: Mapping[str, object]) -> Recipe:
+    """The same recipe, with its files where `STAGE.KEY` settings say that they are now."""
+    return msgspec.structs.replace(
+        recipe,
+        upstream={name: relocated(parent, settings) for name, parent in recipe.upstream.items()},
+        locations={
+            key: _anchored(str(settings[name])) if (name := f"{recipe.stage}.{key}") in settings else location
+            for key, location in recipe.locations.items()
+        },
+    )
 
 
 def build(recipe: Recipe) -> Stage:
@@ -83,13 +105,14 @@ def _describe(name: str, own_file: str | None, stage: Stage, upstream: dict[str,
         stage=name,
         version=stage.version,
         settings=settings,
-        files={label: remembered_digest(path) for label, path in files.items()},
+        files=stage.deferred_files() | {label: remembered_digest(path) for label, path in files.items()},
         upstream=upstream,
         reads=stage.reads,
         tracks=stage.tracks,
         rate_hz=stage.rate_hz,
         columns=columns,
         locations={key: _anchored(location) for key, location in locations.items()},
+        fitted_on=stage.fitted_on(),
     )
 
 

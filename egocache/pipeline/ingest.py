@@ -39,12 +39,14 @@ class IngestReport:
         if self.removed_clips:
             lines.append(f"Removed {self.removed_clips:,} clips that are no longer in the dataset.")
         if self.dropped:
-            lines += ["Dropped or changed:", *(f"{count:>9,} {reason}" for reason, count in self.dropped.items())]
+            lines.append("Dropped or changed:")
+            lines += [f"{count:>9,} {reason}" for reason, count in self.dropped.items()]
         return "\n".join(lines)
 
 
 def ingest(store: Store, paths: Iterable[Path], replace: bool) -> IngestReport:
     readings = list({reading.root: reading for path in paths for reading in _read(path)}.values())
+    _refuse_shared_ids(readings)
     store.create()
     dropped = sum((reading.dropped for reading in readings), Counter[str]())
     with store.workspace() as workspace:
@@ -97,6 +99,16 @@ def _read(path: Path) -> list[Reading]:
     )
 
 
+def _refuse_shared_ids(readings: Sequence[Reading]) -> None:
+    roots: dict[str, Path] = {}
+    for reading in readings:
+        for clip in reading.clips:
+            if roots.setdefault(clip.id, reading.root) != reading.root:
+                raise InputError(
+                    f"Clip '{clip.id}' is in both {roots[clip.id]} and {reading.root}. Rename one, or ingest only one."
+                )
+
+
 def _read_catalog(store: Store) -> Catalog:
     key = store.state().catalog
     try:
@@ -129,6 +141,7 @@ def _register(
 
 
 def _describe(source: SourceClip, root: str, earlier: Clip | None) -> Clip:
+    annotations = digest_annotations(source.utterances, source.faces, source.bodies)
     media = None
     if source.media:
         media = msgspec.convert(
@@ -137,7 +150,7 @@ def _describe(source: SourceClip, root: str, earlier: Clip | None) -> Clip:
         if earlier and earlier.media and earlier.media.digest:
             if earlier.media.path == media.path:
                 media = msgspec.structs.replace(media, digest=earlier.media.digest, stamp=earlier.media.stamp)
-            elif not source.media.path.exists() and _is_same_file(earlier.media, earlier.source, media, root):
+            elif not source.media.path.exists() and _is_same_file(earlier, media, root, annotations):
                 media = earlier.media  # deleting a video after extraction must not orphan its features
     return Clip(
         id=source.id,
@@ -146,35 +159,36 @@ def _describe(source: SourceClip, root: str, earlier: Clip | None) -> Clip:
         group=source.group,
         wearer=source.wearer,
         media=media,
-        annotations=digest_annotations(source.utterances, source.faces, source.bodies),
+        annotations=annotations,
     )
 
 
-def _is_same_file(earlier: Media, earlier_root: str, absent: Media, root: str) -> bool:
-    """Ego4D's ids name content, whichever form was downloaded. Tables must have moved as a whole."""
-    has_same_name = os.path.relpath(earlier.path, earlier_root) == os.path.relpath(absent.path, root)
-    return absent.from_first_frame or (has_same_name and not Path(earlier_root).exists())
+def _is_same_file(earlier: Clip, absent: Media, root: str, annotations: dict[Facet, str]) -> bool:
+    """Ego4D's ids name content, whichever form was downloaded. Tables need the same name and utterances."""
+    assert earlier.media
+    has_same_name = os.path.relpath(earlier.media.path, earlier.source) == os.path.relpath(absent.path, root)
+    return absent.from_first_frame or (has_same_name and earlier.annotations["spans"] == annotations["spans"])
 
 
-def _merge(catalog: Catalog, root: str, new: Iterable[tuple[Clip, list[Utterance]]], replace: bool) -> int:
+def _merge(catalog: Catalog, root: str, new: Sequence[tuple[Clip, list[Utterance]]], replace: bool) -> int:
     """Returns how many of the dataset's earlier clips are gone."""
-    gone = {clip.id for clip in catalog.clips.values() if clip.source == root}
-    for clip, utterances in new:
-        earlier = catalog.clips.get(clip.id)
-        if earlier and not replace and _is_another_clip(earlier, clip):
+    pairs = [(catalog.clips[clip.id], clip) for clip, _ in new if clip.id in catalog.clips]
+    # A dataset has moved here if its folder is gone and one of its clips is the same.
+    roots = {root} | {old.source for old, clip in pairs if _is_same_clip(old, clip) and not Path(old.source).exists()}
+    for old, clip in pairs:
+        if not (replace or old.source in roots or _is_same_clip(old, clip)):
             raise InputError(
-                f"Clip '{clip.id}' of {root} differs from the clip of that id ingested from {earlier.source}. "
+                f"Clip '{clip.id}' of {root} differs from the clip of that id ingested from {old.source}. "
                 "Rename it, use another --cache, or replace the earlier one with `ingest --replace`."
             )
-        catalog.put(clip, utterances)
-        gone.discard(clip.id)
+    gone = {clip.id for clip in catalog.clips.values() if clip.source in roots} - {clip.id for clip, _ in new}
     for clip_id in gone:
         catalog.remove(clip_id)
+    for clip, utterances in new:
+        catalog.put(clip, utterances)
     return len(gone)
 
 
-def _is_another_clip(earlier: Clip, clip: Clip) -> bool:
-    """A dataset that was moved or copied still has the same clips."""
-    facet: Facet = "media" if earlier.media or clip.media else "spans"
-    is_another_dataset = earlier.source != clip.source and Path(earlier.source).exists()
-    return is_another_dataset and earlier.facets[facet] != clip.facets[facet]
+def _is_same_clip(earlier: Clip, clip: Clip) -> bool:
+    facet: Facet = "media" if earlier.media and clip.media else "spans"
+    return earlier.facets[facet] == clip.facets[facet]

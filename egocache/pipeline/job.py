@@ -7,8 +7,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import cast
 
+from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.coverage import entry_path, standing
 from egocache.cache_schema.entry import Entry
+from egocache.cache_schema.integrity import mark_damaged
+from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.store import Store
 from egocache.pipeline import audio_pass, face_pass
 from egocache.pipeline.clip_data import ClipData
@@ -17,7 +20,7 @@ from egocache.pipeline.stage import AudioStage, DerivedStage, FaceStage
 from egocache.pipeline.task import Task
 from egocache.pipeline.worker import LoadedStage, Worker
 from egocache.support.digests import digest_json
-from egocache.support.errors import EgocacheError, InputError, MediaError
+from egocache.support.errors import DamagedError, EgocacheError, InputError, MediaError
 from egocache.support.terminal import log
 
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)  # no other clip would fare better
@@ -34,14 +37,19 @@ def run_job(
         missing = [recipe for recipe in job.recipes if not standing(store, recipe, job.clip).group]
         outcomes = {r.key: Outcome(r.stage, job.clip.id, "reused") for r in job.recipes if r not in missing}
         pending = worker.load(missing)
+        may_share = True
         while pending:
             failed = {key for key, outcome in outcomes.items() if outcome.result == "failed"}
+            group = _next_pass(pending, failed) if may_share else pending[:1]
+            results: list[Outcome] | None
             if blockers := [parent.stage for parent in pending[0].recipe.lineage if parent.key in failed]:
-                group, cause = pending[:1], f"its upstream stage '{blockers[0]}' failed"
-                results = _fail(store, job, group, cause)
+                group = pending[:1]
+                results = _fail(store, job, group, f"its upstream stage '{blockers[0]}' failed")
             else:
-                group = _next_pass(pending, failed)
                 results = _attempt(store, job, group, lambda share: on_progress(share / len(job.recipes)))
+            if results is None:
+                may_share = False
+                continue
             outcomes |= {loaded.recipe.key: result for loaded, result in zip(group, results, strict=True)}
             pending = [loaded for loaded in pending if loaded.recipe.key not in outcomes]
     return list(outcomes.values())
@@ -59,7 +67,10 @@ def _next_pass(pending: list[LoadedStage], failed: set[str]) -> list[LoadedStage
     return group
 
 
-def _attempt(store: Store, job: Job, group: list[LoadedStage], on_progress: Callable[[float], None]) -> list[Outcome]:
+def _attempt(
+    store: Store, job: Job, group: list[LoadedStage], on_progress: Callable[[float], None]
+) -> list[Outcome] | None:
+    """None if one of several stages failed, and the others may do better alone."""
     try:
         with store.workspace() as workspace:
             return _run_pass(store, workspace, job, group, on_progress)
@@ -68,6 +79,8 @@ def _attempt(store: Store, job: Job, group: list[LoadedStage], on_progress: Call
     except Exception as error:
         if isinstance(error, OSError) and error.errno in _STORAGE_ERRORS:
             raise
+        if len(group) > 1 and not isinstance(error, MediaError):
+            return None
         log.debug("Clip %s failed", job.clip.id, exc_info=True)
         cause = str(error) if isinstance(error, EgocacheError) else f"{type(error).__name__}: {error}"
         return _fail(store, job, group, cause)
@@ -85,12 +98,14 @@ def _run_pass(
     tasks = []
     for loaded in group:
         upstream = {
-            name: Entry(entry_path(store, parent, job.clip), parent)
+            name: _open(store, parent, job.clip)
             for name, parent in loaded.recipe.upstream.items()
             if parent.key not in in_pass
         }
         clip = ClipData(store, loaded.recipe, job.clip, job.utterances)
         tasks.append(Task(loaded, clip, upstream, workspace / loaded.recipe.key, on_progress))
+        if "media" in loaded.recipe.reads and loaded.stage.needs_media and not job.clip.media:
+            tasks[-1].warnings.append("it has no media; every step is masked")
 
     if isinstance(group[0].stage, FaceStage):
         face_pass.run(tasks)
@@ -98,11 +113,21 @@ def _run_pass(
         audio_pass.run(tasks)
     else:
         _derive(tasks[0])
-    if "media" in group[0].recipe.reads and job.clip.refreshed().facets != job.clip.facets:
+    reads_media = any("media" in loaded.recipe.reads for loaded in group)
+    if reads_media and job.clip.refreshed().facets != job.clip.facets:
         raise MediaError("its video changed while it was being read. Run extract again.")
 
     shared_s = (time.perf_counter() - started_s - sum(task.seconds for task in tasks)) / len(tasks)
     return [_commit(store, job, task, task.seconds + shared_s) for task in tasks]
+
+
+def _open(store: Store, recipe: Recipe, clip: Clip) -> Entry:
+    path = entry_path(store, recipe, clip)
+    try:
+        return Entry(path, recipe)
+    except DamagedError as error:
+        mark_damaged(store, path, clip.id, str(error))
+        raise DamagedError(f"its upstream stage '{recipe.stage}' is damaged ({error}). Run extract again.") from None
 
 
 def _derive(task: Task) -> None:

@@ -8,36 +8,42 @@ import numpy as np
 
 from egocache.cache_schema.clip import Media
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform, decode_pieces
-from egocache.support.digests import visible_files
+from egocache.support.digests import digest_json, stamp_of, visible_files
 from egocache.support.errors import InputError, MediaError
 
 Purpose = Literal["training", "evaluation"]
 
 _SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aiff")
-_EVALUATION_EVERY = 5
+_EVALUATION_SHARE = 0.2
 _LONGEST_S = 120  # of each recording, to bound memory
 
 
 def recordings(folder: Path, purpose: Purpose) -> list[Path]:
-    """Every fifth recording, from the first, is for evaluation only; the others are for training only."""
+    """A fifth of the recordings are for evaluation only, and the others for training only.
+
+    A recording's name decides which, so adding others to the folder does not carry it across.
+    """
     paths = [path for path in visible_files(folder) if path.suffix.lower() in _SUFFIXES]
     if len(paths) < 2:
         raise InputError(
             f"{folder} must be a folder of at least two recordings ({', '.join(_SUFFIXES)}), since noise for "
             "evaluation is kept apart from noise for training."
         )
-    return [path for index, path in enumerate(paths) if (index % _EVALUATION_EVERY == 0) == (purpose == "evaluation")]
+    draws = [int(digest_json(path.relative_to(folder).as_posix()), 16) / 2**128 for path in paths]
+    limit = np.clip(_EVALUATION_SHARE, np.nextafter(min(draws), 1), max(draws))  # neither purpose goes without
+    return [path for path, draw in zip(paths, draws, strict=True) if (draw < limit) == (purpose == "evaluation")]
 
 
 def excerpt(paths: list[Path], length: int, rng: np.random.Generator) -> Waveform:
     """From a random place in a random recording, which loops if it is short."""
-    samples = _read(paths[rng.integers(len(paths))])
+    path = paths[rng.integers(len(paths))]
+    samples = _read(path, stamp_of(path))
     start = rng.integers(max(len(samples) - length, 0) + 1)
     return np.resize(samples[start : start + length], length)
 
 
 @functools.lru_cache(maxsize=32)
-def _read(path: Path) -> Waveform:
+def _read(path: Path, _stamp: str) -> Waveform:
     pieces = [samples for _, samples in decode_pieces(Media(path=str(path), duration_s=_LONGEST_S))]
     if not any(piece.any() for piece in pieces):
         raise MediaError(f"{path} is silent. Take it out of the noise folder.")

@@ -13,6 +13,7 @@ from egocache.cache_schema.coverage import entry_path, standing
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.sealed import TEXT
 from egocache.cache_schema.store import Failure, Store
+from egocache.pipeline.graph import build
 from egocache.support.errors import InputError
 from egocache.support.settings import suggest
 from egocache.support.terminal import log
@@ -94,8 +95,9 @@ def _check_inputs(catalog: Catalog, recipes: Sequence[Recipe], splits: Sequence[
     known = {clip.split for clip in clips}
     for split in set(splits) - known:
         raise InputError(f"No clip is in split '{split}'. {suggest(split, known)}")
-    for recipe in recipes:  # a stage whose every step would be masked is a mistake, not a result
-        if "media" in recipe.reads and not any(clip.media for clip in clips):
+    for recipe in () if any(clip.media for clip in clips) else recipes:
+        # A stage whose every step would be masked is a mistake, not a result.
+        if "media" in recipe.reads and build(recipe).needs_media:
             raise InputError(f"Stage '{recipe.stage}' needs media, and no clip has any. Add it, and ingest again.")
     if any("faces" in recipe.reads for recipe in recipes) and not any(clip.annotations["faces"] for clip in clips):
         log.warning("No clip has face boxes, so every frame of the face stages is masked.")

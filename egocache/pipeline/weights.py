@@ -1,18 +1,13 @@
 """Finding weights: in a local folder, on the Hugging Face Hub, or at their authors' address."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlparse
 
 from platformdirs import user_cache_path
 
-from egocache.support.digests import digest_json, digest_path, stamp_of
 from egocache.support.errors import InputError
-from egocache.support.files import write_atomically
 from egocache.support.terminal import log
-
-_WORTH_REMEMBERING_BYTES = 10_000_000
 
 
 def hub_file(model: str, filename: str) -> Path:
@@ -54,20 +49,6 @@ def file_or_download(location: str, check: Callable[[Path], object], advice: str
     except (OSError, InputError) as error:
         cause = "it is not the expected checkpoint" if isinstance(error, InputError) else _first_line(error)
         raise InputError(f"Could not download {location} ({cause}). {advice}") from None
-
-
-def remembered_digest(path: Path) -> str:
-    """Weights and noise folders run to gigabytes, so they are read again only when they may have changed."""
-    if path.is_file() and path.stat().st_size < _WORTH_REMEMBERING_BYTES:
-        return digest_path(path)
-    note = user_cache_path("egocache") / "digests" / digest_json([str(path.resolve()), stamp_of(path)])
-    with suppress(OSError):
-        return note.read_text()
-    digest = digest_path(path)
-    with suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(note, digest.encode())
-    return digest
 
 
 def _first_line(error: Exception) -> str:

@@ -46,15 +46,26 @@ class Cluster:
 
         devices = _devices(self.workers, device) if self.workers else [device]
         with self._connect(len(devices)) as client:
-            futures = [client.submit(_call, function, devices, item, pure=False) for item in items]
-            item_of = {future.key: item for future, item in zip(futures, items, strict=True)}
-            for future in as_completed(futures, loop=client.loop):
-                try:
-                    result = future.result()
-                except KilledWorker:
-                    result = None
-                future.release()  # or Dask would run it again if its worker died
-                yield item_of[future.key], result
+
+            def attempt(batch: Sequence[Item]) -> Iterator[tuple[Item, Result | None]]:
+                futures = [client.submit(_call, function, devices, item, pure=False) for item in batch]
+                item_of = {future.key: item for future, item in zip(futures, batch, strict=True)}
+                for future in as_completed(futures, loop=client.loop):
+                    try:
+                        result = future.result()
+                    except KilledWorker:
+                        result = None
+                    future.release()  # or Dask would run it again if its worker died
+                    yield item_of[future.key], result
+
+            suspects = []
+            for item, result in attempt(items):
+                if result is None:
+                    suspects.append(item)
+                else:
+                    yield item, result
+            for item in suspects:  # Dask also blames the items that were waiting on a worker when it died
+                yield from attempt([item])
 
     def _connect(self, workers: int) -> AbstractContextManager["Client"]:
         return _joined_client(self.scheduler, self.wait_s) if self.scheduler else local_client(workers)

@@ -1,11 +1,16 @@
 """Content digests: 128-bit XXH3 in hex. Stored keys depend on these, so their results never change."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
+from platformdirs import user_cache_path
+
+from egocache.support.files import write_atomically
 
 _BLOCK_BYTES = 1 << 20
+_WORTH_REMEMBERING_BYTES = 10_000_000
 
 
 def digest_json(value: object) -> str:
@@ -42,3 +47,17 @@ def stamp_of(path: Path) -> str:
     files = visible_files(path) if path.is_dir() else [path]
     statuses = [(file.name, file.stat()) for file in files]
     return digest_json([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses])
+
+
+def remembered_digest(path: Path) -> str:
+    """Videos, weights and noise folders run to gigabytes, so they are read again only when they may have changed."""
+    if path.is_file() and path.stat().st_size < _WORTH_REMEMBERING_BYTES:
+        return digest_path(path)
+    note = user_cache_path("egocache") / "digests" / digest_json([str(path.resolve()), stamp_of(path)])
+    with suppress(OSError):
+        return note.read_text()
+    digest = digest_path(path)
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(note, digest.encode())
+    return digest

@@ -26,10 +26,7 @@ class Settings(pydantic.BaseModel):
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
-            problems = [
-                f"{'.'.join(map(str, e['loc']))}={e['input']}: {e['msg']}" if e["loc"] else e["msg"]
-                for e in error.errors()
-            ]
+            problems = [f"{e['loc'][0]}={e['input']}: {e['msg']}" if e["loc"] else e["msg"] for e in error.errors()]
             raise InputError(f"Bad setting for {owner}. {'; '.join(problems)}.") from None
 
 

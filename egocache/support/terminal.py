@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -12,6 +13,12 @@ from rich.progress import BarColumn, Progress, TextColumn
 log = logging.getLogger("egocache")
 
 _LOG_INTERVAL_S = 20
+
+
+class Described(Protocol):
+    """A result that can put itself in words."""
+
+    def describe(self) -> str: ...
 
 
 @contextmanager

@@ -34,8 +34,8 @@ class EgoAdaptSettings(HeadSettings):
         "paper": {"batch_size": 1, "learning_rate": 1e-5, "weight_decay": 0, "patience": 100, "calibrate": False}
     }
 
-    audio: Annotated[str | None, Input()] = "whisper"
-    noisy_audio: Annotated[str | None, Input(training_only=True, follows="audio")] = "whisper-noisy"
+    audio: Annotated[str | None, Input(rate_hz=50)] = "whisper"
+    noisy_audio: Annotated[str | None, Input(training_only=True, follows="audio", axes=2)] = "whisper-noisy"
     lips: Annotated[str | None, Input()] = "clip"
     pose: Annotated[str | None, Input(alternatives=("landmark-pose",))] = "sixdrepnet"
     visual: bool = Field(True, description="False switches off both lips and pose")
@@ -47,7 +47,9 @@ class EgoAdaptSettings(HeadSettings):
     cross_layers: int = Field(6, ge=1)
     audio_dropout: float = Field(0.25, ge=0, lt=1)
     vmma: Literal["none", "fine", "coarse"] = "coarse"
-    vmma_threshold: Literal["adaptive"] | Annotated[float, Field(ge=0, le=1)] = 0.2
+    vmma_threshold: Literal["adaptive"] | Annotated[float, Field(ge=0, le=1)] = Field(
+        0.2, description="The share of missing faces that counts as severe, or adaptive for Eq. 16"
+    )
     vmma_k: float = Field(0.0, description="k in Eq. 16, for the adaptive threshold")
     focal_alpha: float = Field(0.25, gt=0, lt=1)
     focal_gamma: float = Field(2.0, ge=0)

@@ -1,6 +1,6 @@
-"""Where and in which precision a backbone runs."""
+"""Where, in which precision and in what batches a backbone runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
@@ -9,14 +9,30 @@ import torch
 from torch import Tensor, nn
 
 from egocache.cache_schema.sealed import Array
+from egocache.support.terminal import log
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runtime:
     device: torch.device
     dtype: torch.dtype  # of matrix products and convolutions; everything else stays in float32
+    batch_size: int = 32
+
+    def in_batches(self, count: int, encode: Callable[[slice], None]) -> None:
+        """Calls `encode` on slices of `range(count)`. Running out of GPU memory halves the batch for good."""
+        start = 0
+        while start < count:
+            stop = min(start + self.batch_size, count)
+            try:
+                encode(slice(start, stop))
+                start = stop
+            except torch.OutOfMemoryError:
+                if stop - start == 1:
+                    raise
+                self.batch_size = (stop - start) // 2
+                log.warning("Out of GPU memory; the batch is now %d", self.batch_size)
 
     def prepare(self, model: Module) -> Module:
         """Freeze and move a model. Weights are cast once here, which autocast would do on every call."""

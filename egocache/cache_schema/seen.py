@@ -1,30 +1,40 @@
 """Keeping fitted things away from the data that they are scored on."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from egocache.cache_schema.clip import Clip
-from egocache.cache_schema.dataset import Example
+from egocache.cache_schema.annotations import UNKNOWN_SPEAKER
 from egocache.support.digests import digest_json
 from egocache.support.errors import InputError
 from egocache.support.terminal import some
 
+if TYPE_CHECKING:
+    from egocache.cache_schema.catalog import Catalog
+    from egocache.cache_schema.clip import Clip
+
 _TUNING_SHARE = 0.15
 
 
-def tuning_groups(examples: Sequence[Example], clips: Mapping[str, Clip]) -> set[str]:
-    """The training groups to hold out for model selection: the same for every head and seed.
+def tuning_groups(catalog: "Catalog") -> set[str]:
+    """The training groups to hold out for model selection: the same for every head, setting and seed.
 
-    Groups are taken in the order of their names' hashes until they hold 15% of the utterances, passing
-    over any that would take that past a half. With a single group there are none.
+    Groups are taken in the order of their names' hashes until they hold 15% of the known speakers' labelled
+    utterances, passing over any that would take that past a half. With a single group there are none.
     """
-    sizes = Counter(clips[example.clip].group for example in examples)
+    sizes = Counter(
+        clip.group
+        for clip in catalog.clips.values()
+        if clip.split == "train"
+        for span, _, label in catalog.utterances[clip.id]
+        if label is not None and span.speaker != UNKNOWN_SPEAKER
+    )
     chosen: set[str] = set()
-    held_out = 0
+    held_out, total = 0, sizes.total()
     for group in sorted(sizes, key=digest_json):
-        if held_out < _TUNING_SHARE * len(examples) and held_out + sizes[group] <= len(examples) / 2:
+        if held_out < _TUNING_SHARE * total and held_out + sizes[group] <= total / 2:
             chosen.add(group)
             held_out += sizes[group]
     return chosen
@@ -39,7 +49,7 @@ class Seen(msgspec.Struct, frozen=True):
     box_only: list[bool]  # the ways in which faces were cropped
 
     @classmethod
-    def of(cls, clips: Sequence[Clip]) -> "Seen":
+    def of(cls, clips: Sequence["Clip"]) -> "Seen":
         return cls(
             clips=sorted({clip.id for clip in clips}),
             groups=sorted({clip.group for clip in clips}),
@@ -47,7 +57,11 @@ class Seen(msgspec.Struct, frozen=True):
             box_only=sorted({clip.media.box_only for clip in clips if clip.media}),
         )
 
-    def refuse_overlap(self, clips: Iterable[Clip], split: str) -> None:
+    def __or__(self, other: "Seen") -> "Seen":
+        pairs = zip(*map(msgspec.structs.astuple, (self, other)), strict=True)
+        return Seen(*(sorted({*ours, *theirs}) for ours, theirs in pairs))
+
+    def refuse_overlap(self, clips: Iterable["Clip"], split: str) -> None:
         ids, groups, media = set(self.clips), set(self.groups), set(self.media)
         overlap = []
         for clip in clips:

@@ -1,0 +1,11 @@
+"""What a stage is. Subclass `FaceStage`, `AudioStage` or `DerivedStage` in a file named after the stage.
+
+The pipeline does the rest: keys, decoding, batching, masks and the commit. Keep the file cheap to
+import, and load torch and weights in `load`, which is called only when there is work to do.
+"""
+
+from egocache.pipeline.stage.audio import AudioSettings, AudioStage, Speech
+from egocache.pipeline.stage.base import DerivedStage, Precision, Stage
+from egocache.pipeline.stage.face import FaceSettings, FaceStage
+
+__all__ = ["AudioSettings", "AudioStage", "DerivedStage", "FaceSettings", "FaceStage", "Precision", "Speech", "Stage"]

@@ -1,0 +1,45 @@
+"""Stages that work on each utterance's sound, which the pipeline decodes for them."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from pydantic import Field
+
+from egocache.cache_schema.annotations import Span
+from egocache.cache_schema.recipe import Facet
+from egocache.cache_schema.sealed import Array
+from egocache.pipeline.media.audio import Waveform
+from egocache.pipeline.stage.base import Stage
+from egocache.support.settings import Settings
+
+
+@dataclass(frozen=True)
+class Speech:
+    """An utterance's sound, or one of the consecutive windows of a long one."""
+
+    span: Span
+    key: str  # the same for this stretch of this recording wherever it is computed, so it can seed noise
+    waveform: Waveform  # 16 kHz mono
+
+
+class AudioSettings(Settings):
+    wearer: bool = Field(True, description="Include the camera wearer's own speech")
+
+
+class AudioStage(Stage):
+    """Steps at a fixed rate through each utterance, from that utterance's sound alone."""
+
+    Settings: ClassVar[type[AudioSettings]] = AudioSettings
+    window_s: ClassVar[int] = 30
+    tracks = "utterance"
+    rate_hz: float = 50
+
+    @property
+    def reads(self) -> tuple[Facet, ...]:  # type: ignore[override]
+        return ("media", "spans") if self.settings.wearer else ("media", "spans", "wearer")
+
+    @abstractmethod
+    def encode(self, speech: Sequence[Speech]) -> list[dict[str, Array]]:
+        """For each window, each column, with `ceil(seconds * rate_hz)` rows."""

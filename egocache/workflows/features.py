@@ -1,0 +1,152 @@
+"""Getting datasets and features into a cache, and out again."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from egocache.cache_schema.cache import Cache
+from egocache.cache_schema.catalog import Catalog
+from egocache.cache_schema.recipe import Recipe, in_order
+from egocache.cache_schema.store import Store
+from egocache.support.cluster import Cluster
+from egocache.support.errors import InputError
+from egocache.support.terminal import Described, log
+from egocache.workflows.opening import Location, Values, cache_path, open
+
+if TYPE_CHECKING:
+    from egocache.pipeline.estimate import Estimate
+    from egocache.pipeline.extract import ExtractReport
+    from egocache.pipeline.ingest import IngestReport
+
+
+def ingest(*paths: Location, cache: Location | None = None, replace: bool = False) -> "IngestReport":
+    """Register Ego4D downloads or folders of tables. On any error the catalog stays as it was.
+
+    With `replace`, a clip may take the place of a different one with the same id from another dataset.
+    """
+    from egocache.pipeline.ingest import ingest
+
+    return ingest(Store(cache_path(cache)), [Path(path) for path in paths], replace)
+
+
+def extract(
+    path: Location | None = None,
+    *,
+    stages: Sequence[str] = (),
+    needed_by: Location | None = None,
+    settings: Values | None = None,
+    float32: bool = False,
+    splits: Sequence[str] = (),
+    cache: Location | None = None,
+    device: str = "auto",
+    workers: int | None = None,
+    scheduler: str | None = None,
+    wait_s: float = 10,
+) -> "ExtractReport":
+    """Compute what is missing, upstream stages included, after ingesting `path` if it is given.
+
+    Args:
+        stages: names, `name@key` for recipes that the cache has, or paths of Python files.
+        needed_by: a head, for its inputs, or a run's folder, for the very recipes that it was trained on.
+        settings: `STAGE.KEY` for stages, and plain keys for the head.
+        float32: no mixed precision, in any stage.
+        splits: only these splits' clips.
+        workers: start a local Dask cluster of this many processes.
+        scheduler: join a Dask cluster, waiting up to `wait_s` for its first worker.
+    """
+    from egocache.pipeline.extract import extract
+
+    cluster = Cluster.requested(workers, scheduler, wait_s)
+    store = Store(cache_path(cache))
+    if path:
+        log.info("%s", ingest(path, cache=store.root).describe())
+    store.state()
+    return extract(store, _recipes(store, stages, needed_by, settings or {}, float32), splits, device, cluster)
+
+
+def dry_run(
+    path: Location | None = None,
+    *,
+    stages: Sequence[str] = (),
+    needed_by: Location | None = None,
+    settings: Values | None = None,
+    float32: bool = False,
+    splits: Sequence[str] = (),
+    cache: Location | None = None,
+    device: str = "auto",
+) -> "Estimate":
+    """What `extract` would compute, and its time and disk. The cache is left as it is."""
+    from egocache.pipeline.estimate import estimate
+    from egocache.pipeline.ingest import refresh
+    from egocache.pipeline.plan import Plan
+    from egocache.pipeline.scratch import scratch_copy
+
+    store = Store(cache_path(cache))
+    with scratch_copy(store) as scratch:
+        if path:
+            ingest(path, cache=scratch.root)
+        catalog = Catalog.read(scratch, scratch.state().catalog)
+        catalog.clips |= {clip.id: clip for clip in refresh(list(catalog.clips.values()))}
+        recipes = in_order(_recipes(store, stages, needed_by, settings or {}, float32))
+        return estimate(Plan.make(store, catalog, recipes, splits), scratch, device)
+
+
+def _recipes(
+    store: Store, stages: Sequence[str], needed_by: Location | None, settings: Values, float32: bool
+) -> list[Recipe]:
+    from egocache.pipeline.graph import relocated, resolve
+
+    names = [stages] if isinstance(stages, str) else list(stages)
+    fixed: list[Recipe] = []
+    is_path = os.sep in str(needed_by) and not str(needed_by).endswith(".py")
+    if needed_by and (is_path or Path(needed_by, "config.json").exists()):
+        from egocache.heads.run import Run
+
+        fixed += Run(needed_by).scoring_recipes.values()
+    elif needed_by:
+        from egocache.heads.head import HEADS
+
+        for_head = {key: value for key, value in settings.items() if "." not in key}
+        settings = {key: value for key, value in settings.items() if "." in key}
+        names += HEADS.find(str(needed_by)).Settings.parse(for_head, f"head '{needed_by}'").inputs().values()
+    elif not names:
+        raise InputError("Say what to extract: --stage NAME (such as whisper), or --for HEAD (such as egoadapt).")
+    pinned = [name for name in names if "@" in name and not name.endswith(".py")]
+    fixed += [Cache(store.root).recipe(name) for name in pinned]
+    if float32 and (mixed := [r.name for r in in_order(fixed) if r.settings.get("precision") == "auto"]):
+        raise InputError(f"--float32 would make another recipe than {mixed[0]}. Leave it out, or name the stage alone.")
+    moved = {f"{recipe.stage}.{key}" for recipe in in_order(fixed) for key in recipe.locations}
+    fresh = [name for name in names if name not in pinned]
+    unclaimed = {key: value for key, value in settings.items() if key not in moved or key.partition(".")[0] in fresh}
+    return [relocated(recipe, settings) for recipe in fixed] + resolve(fresh, unclaimed, float32)
+
+
+def export(
+    out: Location,
+    *,
+    stages: Sequence[str] = (),
+    splits: Sequence[str] = (),
+    skip_incomplete: bool = False,
+    cache: Location | None = None,
+) -> Described:
+    """Write features to an HDF5 file (`.h5` or `.hdf5`), or else utterances and boxes to a folder of tables."""
+    path = Path(out).expanduser()
+    if path.suffix.lower() in (".h5", ".hdf5"):
+        from egocache.cache_schema.hdf5 import export_hdf5
+
+        return export_hdf5(open(cache), path, stages, splits, skip_incomplete)
+    if stages or splits or skip_incomplete:
+        raise InputError(f"{path} would get tables, which hold no features. For features, name a file ending in .h5.")
+    from egocache.pipeline.table_export import export_tables
+
+    return export_tables(open(cache), path)
+
+
+def import_features(
+    path: Location, stage: str, *, rate_hz: float | None = None, cache: Location | None = None
+) -> Described:
+    """Bring in features computed elsewhere, from an HDF5 file or a folder of `.npy` files, as a stage."""
+    from egocache.pipeline.importing import import_features
+
+    return import_features(Store(cache_path(cache)), Path(path).expanduser(), stage, rate_hz)
