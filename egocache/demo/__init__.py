@@ -18,6 +18,7 @@ SAMPLE = Path(__file__).parent / "sample"
 # Exact Whisper and CLIP on every frame would take a quarter of an hour on two cores without bfloat16.
 QUICK = {"whisper.padding_stride": 24, "clip.frame_stride": 8}
 HEAD: dict[str, object] = {"pose": "landmark-pose", "psa": False}  # no download, and no noisy copies to encode
+_CAVEAT = "The sample is synthetic: its scores show that the pipeline works, and say nothing of Ego4D."
 _HEADS: dict[str, tuple[str, dict[str, object]]] = {
     "audio and video": ("run", HEAD),
     "audio only": ("run-audio-only", {**HEAD, "visual": False}),
@@ -30,10 +31,14 @@ class DemoReport:
     synthetic: bool
     cache: str
     heads: dict[str, "Evaluation"]
+    report: str  # an HTML file
 
 
 def run_demo(out: Path, device: str = "auto") -> DemoReport:
-    """Leaves `data`, `cache` and `run` in `out`. Running it again carries on from where it stopped."""
+    """Leaves `data`, `cache`, `run` and `report.html` in `out`. Running it again carries on from where it stopped."""
+    from egocache.heads.run import Run
+    from egocache.reporting import write_report
+
     data, cache = out / "data", out / "cache"
     if not _holds_only_the_sample(data) or (cache.exists() and not data.exists()):
         raise InputError(f"{out} has a data or cache folder that is not the demo's. Choose another --out.")
@@ -48,7 +53,9 @@ def run_demo(out: Path, device: str = "auto") -> DemoReport:
         trained = workflows.train_head("egoadapt", out=out / folder, settings=settings, cache=cache, device=device)
         assert trained.val
         heads[name] = trained.val
-    return DemoReport(synthetic=True, cache=str(cache), heads=heads)
+    runs = [Run(evaluation.run) for evaluation in heads.values()]
+    page = write_report(workflows.open(cache), runs, out / "report.html", True, "val", device, caveat=_CAVEAT)
+    return DemoReport(synthetic=True, cache=str(cache), heads=heads, report=page.path)
 
 
 def _holds_only_the_sample(data: Path) -> bool:

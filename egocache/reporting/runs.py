@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.dataset import Example
-from egocache.heads.metrics import accuracy, map_interval, mean_average_precision
+from egocache.heads.metrics import accuracy, calibration_error, map_interval, mean_average_precision
 from egocache.heads.robustness import Point, Robustness, measure_robustness
 from egocache.heads.run import Run
 from egocache.heads.scored import Scored
@@ -41,8 +41,8 @@ class RunView:
                 raise InputError(f"Split '{split}' has no labelled utterance of a known speaker. Try another --split.")
             robustness = measure_robustness(scored, split)
         examples = [example for example, known in zip(scored.data.examples, is_known, strict=True) if known]
-        labels, scores = scored.labels[is_known].astype(bool), scored.utterance_scores[is_known]
-        return cls(run, examples, labels, scores, robustness, _read_epochs(run), remarks)
+        labels, scores = scored.headline
+        return cls(run, examples, labels.astype(bool), scores, robustness, _read_epochs(run), remarks)
 
     @property
     def map(self) -> float | None:
@@ -55,6 +55,10 @@ class RunView:
     @property
     def accuracy(self) -> float:
         return accuracy(self.labels, self.scores)
+
+    @property
+    def calibration_error(self) -> float:
+        return calibration_error(self.labels, self.scores)
 
     @property
     def mistakes(self) -> list[tuple[Example, float]]:
@@ -111,7 +115,9 @@ def differing_settings(views: Sequence[RunView]) -> list[dict[str, Any]]:
 def _read_epochs(run: Run) -> list[dict[str, Any]]:
     try:
         return [json.loads(line) for line in run.metrics.read_text().splitlines()]
-    except (OSError, ValueError) as error:
+    except FileNotFoundError:  # a head with nothing to learn has no epochs
+        return []
+    except ValueError as error:
         raise InputError(f"{run.metrics} is not part of a whole run ({error}). Restore it.") from None
 
 
