@@ -6,7 +6,7 @@ frames in turn, upstream first, so `clip` can use the landmarks of the same chun
 
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -15,11 +15,11 @@ import numpy.typing as npt
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.sealed import Array
-from egocache.cache_schema.timing import GRID_HZ, frame_at, frames_of
+from egocache.cache_schema.timing import GRID_HZ, frame_at
 from egocache.pipeline.clip_data import ClipData
 from egocache.pipeline.faces import Face, Floats
 from egocache.pipeline.media.video import Picture, pictures_at
-from egocache.pipeline.stage import FaceStage
+from egocache.pipeline.stage.face import FaceStage, Sightings
 from egocache.pipeline.task import Task
 from egocache.support.prefetch import prefetched
 
@@ -29,27 +29,23 @@ _CHUNK_FRAMES = 4096  # bounds the masked rows that a chunk holds
 
 @dataclass(frozen=True)
 class Wanted:
-    """A face stage's rows for a clip, in order of frame and then of speaker."""
+    """A face stage's rows for a clip, in order of frame and then of person."""
 
-    frame: npt.NDArray[np.int64]
+    stage: FaceStage
+    people: list[str]
     track: npt.NDArray[np.int64]
+    frame: npt.NDArray[np.int64]
     box: Floats  # [row, 4]; NaN where the face is not in view
+    is_estimated: npt.NDArray[np.bool_]
 
     @classmethod
     def by(cls, stage: FaceStage, clip: ClipData) -> "Wanted":
-        speakers, boxes = clip.speakers, clip.faces
-        max_gap_s = 0 if clip.media and clip.media.is_segment else stage.settings.max_gap_s  # its gaps have no pictures
-        rows = {
-            (frame, track)
-            for span in clip.spans
-            for track in [speakers.index(span.speaker)]
-            for frame in frames_of(span.start_ms, span.end_ms)[:: stage.frame_stride]
-        }
-        frame, track = np.array(sorted(rows), dtype=np.int64).reshape(-1, 2).T
-        box = np.empty((len(frame), 4))
-        for index, speaker in enumerate(speakers):
-            box[track == index] = boxes.at(speaker, frame[track == index], max_gap_s)
-        return cls(frame, track, box)
+        seen = stage.sightings(clip)
+        nobody = Sightings(np.empty(0, np.int64), np.empty((0, 4)), np.empty(0, bool))
+        frame, box, is_estimated = map(np.concatenate, zip(nobody, *seen.values(), strict=True))
+        track = np.arange(len(seen)).repeat([len(own.frame) for own in seen.values()])
+        order = frame.argsort(kind="stable")
+        return cls(stage, list(seen), track[order], frame[order], box[order], is_estimated[order])
 
     @property
     def has_box(self) -> npt.NDArray[np.bool_]:
@@ -67,8 +63,8 @@ class _Chunk:
 
 def run(tasks: Sequence[Task]) -> None:
     wanted = [Wanted.by(cast(FaceStage, task.loaded.stage), task.clip) for task in tasks]
-    for task in tasks:
-        task.start(task.clip.speakers)
+    for task, own in zip(tasks, wanted, strict=True):
+        task.start(own.people)
     media = tasks[0].clip.media
     lost: list[Counter[str]] = [Counter() for _ in tasks]
     chunk_faces = max(_CHUNK_FACES, *(task.loaded.runtime.batch_size for task in tasks))
@@ -79,7 +75,7 @@ def run(tasks: Sequence[Task]) -> None:
             rows = own.rows_in(chunk.frames.start, chunk.frames.stop)
             with task.timed():
                 fresh[task.loaded.recipe.key] = task.writer.append(_encode(task, own, rows, faces, fresh))
-            task.on_progress(len(rows) / len(own.frame))
+            task.on_progress(len(rows) / max(len(own.frame), 1))
 
     for task, counts in zip(tasks, lost, strict=True):
         task.warnings += [f"{count:,} face boxes {why}; those frames are masked" for why, count in counts.items()]
@@ -111,29 +107,31 @@ def _decode(
         for picture, frame in zip(pictures_at(media, frames), frames, strict=True):
             if frame >= start + _CHUNK_FRAMES or max(map(len, faces)) >= chunk_faces:
                 yield from chunks_until(frame)
-            taken: dict[bytes, Face | None] = {}  # stages share a face
+            taken: dict[object, Face | None] = {}  # stages that cut a face in the usual way share it
             for own, own_faces, own_lost in zip(wanted, faces, lost, strict=True):
                 for row in own.rows_in(frame, frame + 1):
-                    box = own.box[row]
-                    if np.isnan(box[0]):
+                    if np.isnan(own.box[row, 0]):
                         continue
                     if picture is None:
                         own_lost[f"are at times when {media.path} has no picture"] += 1
-                        continue
-                    if box.tobytes() not in taken:
-                        taken[box.tobytes()] = _take(media, picture, box)
-                    if face := taken[box.tobytes()]:
-                        own_faces[row] = face
+                    elif media.is_segment and own.stage.needs_picture:
+                        own_lost["come from Ego4D's test set, without the picture around them"] += 1
+                    elif face := _take(own.stage, media, picture, own.box[row], taken):
+                        own_faces[row] = replace(face, is_estimated=True) if own.is_estimated[row] else face
                     else:
                         own_lost[f"do not fit the picture of {media.path} (boxes must be in pixels)"] += 1
     yield from chunks_until(end)
 
 
-def _take(media: Media, picture: Picture, box: Floats) -> Face | None:
-    height, width = picture.shape[:2]
-    scale = width / (media.box_frame_width or width)
-    face = Face.take(picture, np.array([0, 0, width, height]) if media.is_segment else box * scale)
-    return face.box_only() if face and media.box_only else face
+def _take(
+    stage: FaceStage, media: Media, picture: Picture, box: Floats, taken: dict[object, Face | None]
+) -> Face | None:
+    is_usual = type(stage).cut is FaceStage.cut and not stage.needs_picture
+    if (key := (is_usual or stage, box.tobytes())) not in taken:
+        height, width = picture.shape[:2]
+        scale = width / (media.box_frame_width or width)
+        taken[key] = stage.cut(picture, np.array([0, 0, width, height]) if media.is_segment else box * scale, media)
+    return taken[key]
 
 
 def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, Steps]) -> Steps:

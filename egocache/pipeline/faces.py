@@ -28,6 +28,7 @@ class Face:
     patch_origin: tuple[int, int]
     place: Floats  # the box as shares of the decoded picture's width and height
     has_surroundings: bool = True
+    is_estimated: bool = False  # the box was not given
 
     @classmethod
     def take(cls, picture: Picture, box: Floats, patch_side: float = _PATCH_SIDE) -> "Face | None":

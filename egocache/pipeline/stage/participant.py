@@ -1,0 +1,82 @@
+"""Stages that look at everyone in view, over the time that leads up to each utterance's end."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+import numpy as np
+import pydantic
+from pydantic import Field
+
+from egocache.cache_schema.annotations import Boxes
+from egocache.cache_schema.timing import GRID_HZ, frames_of
+from egocache.pipeline.clip_data import ClipData
+from egocache.pipeline.stage.face import FaceSettings, FaceStage, Frames, Sightings
+
+
+class ParticipantSettings(FaceSettings):
+    context_s: float = Field(10, gt=0, le=600, description="Seconds that are covered before each utterance's end")
+    rate_hz: float = Field(2, ge=0.1, le=GRID_HZ, description="Pictures per second; it must divide 30")
+
+    @pydantic.field_validator("rate_hz")
+    @classmethod
+    def _on_the_grid(cls, rate_hz: float) -> float:
+        if GRID_HZ / round(GRID_HZ / rate_hz) != rate_hz:
+            raise ValueError(f"it must divide {GRID_HZ}, as 0.5, 1, 2, 3, 5, 6, 10 and 15 do")
+        return rate_hz
+
+
+class ParticipantStage(FaceStage):
+    """One step per person and sampled frame. The samples lie on one grid for the whole clip, so windows share them.
+
+    A person has steps where they have a box. A speaker also has masked ones while speaking out of view.
+    """
+
+    Settings: ClassVar[type[ParticipantSettings]] = ParticipantSettings
+
+    @property
+    def frame_stride(self) -> int:  # type: ignore[override]
+        return round(GRID_HZ / self.settings.rate_hz)
+
+    def sightings(self, clip: ClipData) -> dict[str, Sightings]:
+        return self.sightings_among(clip, clip.faces)
+
+    def sightings_among(self, clip: ClipData, given: Boxes, *estimated: Boxes) -> dict[str, Sightings]:
+        """Estimated boxes stand in at the frames that have no given one."""
+        sources = given, *estimated
+        stride, spoken = self.frame_stride, {speaker: list[range]() for speaker in clip.speakers}
+        for span in clip.spans:
+            spoken[span.speaker].append(frames_of(span.start_ms, span.end_ms))
+        window_ms = round(self.settings.context_s * 1000)
+        windows = (frames_of(min(span.start_ms, span.end_ms - window_ms), span.end_ms) for span in clip.spans)
+        covered = _sampled(windows, stride)
+        extents = [_extents(boxes) for boxes in sources]
+
+        found = {}
+        for person in sorted(set(spoken).union(*extents)):
+            speaking = _sampled(spoken.get(person, ()), stride)
+            # Only where the person can have a box, or many short tracks in a long video would take quadratic time.
+            possible = [covered[slice(*covered.searchsorted(own[person]))] for own in extents if person in own]
+            frames = np.unique(np.concatenate([speaking, *possible]))
+            candidates = np.stack([self.boxes_at(clip, boxes, person, frames) for boxes in sources])
+            source = np.isnan(candidates[..., 0]).argmin(axis=0)
+            boxes = candidates[source, np.arange(len(frames))]
+            kept = ~np.isnan(boxes[:, 0]) | np.isin(frames, speaking)
+            found[person] = Sightings(frames[kept], boxes[kept], source[kept] > 0)
+        return found
+
+
+def _sampled(stretches: Iterable[range], stride: int) -> Frames:
+    """The multiples of `stride` that lie in any of the stretches, each once and in order."""
+    pieces, done = [np.empty(0, np.int64)], 0
+    for stretch in sorted(stretches, key=lambda frames: frames.start):
+        start = max(stretch.start, done)
+        pieces.append(np.arange(start + -start % stride, stretch.stop, stride))
+        done = max(done, stretch.stop)
+    return np.concatenate(pieces)
+
+
+def _extents(boxes: Boxes) -> dict[str, tuple[int, int]]:
+    """For each person, a start and a stop frame that leave out none of their boxes."""
+    edges = boxes.person.searchsorted(np.arange(len(boxes.people) + 1))
+    first, last = (boxes.time_ms[rows] * GRID_HZ // 1000 for rows in (edges[:-1], edges[1:] - 1))
+    return {person: (start - 1, end + 2) for person, start, end in zip(boxes.people, first, last, strict=True)}
