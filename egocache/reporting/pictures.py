@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw
 
-from egocache.cache_schema.annotations import MAX_GAP_S, Boxes, Span
+from egocache.cache_schema.annotations import Boxes, Span
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.catalog import read_boxes
 from egocache.cache_schema.clip import Clip
@@ -19,6 +19,7 @@ from egocache.cache_schema.timing import GRID_HZ, frame_at, frames_of
 from egocache.pipeline.face_pass import _take
 from egocache.pipeline.faces import Face, squares_around
 from egocache.pipeline.media.video import pictures_at
+from egocache.pipeline.stages.clip import Clip as LipStage
 from egocache.pipeline.stages.clip import lip_squares
 from egocache.reporting.overlay import draw_pose
 
@@ -58,25 +59,26 @@ def take_samples(cache: Cache, recipes: Iterable[Recipe], clip: Clip, spans: Seq
         return {}
     ready = FaceRecipes.among(recipe for recipe in in_order(recipes) if standing(cache.store, recipe, clip).group)
     boxes = read_boxes(cache.store, clip.annotations["faces"])
-    max_gap_s = 0 if clip.media.is_segment else ready.lips.settings["max_gap_s"] if ready.lips else MAX_GAP_S
-    chosen = sorted((frame, span) for span in spans for frame in _middle_frame(boxes, span, ready.lips, max_gap_s))
+    stage = LipStage(LipStage.Settings.parse(ready.lips.settings if ready.lips else {}, "stage 'clip'"))
+    max_gap_s = 0 if clip.media.is_segment else stage.settings.max_gap_s
+    chosen = sorted((frame, span) for span in spans for frame in _middle_frame(boxes, span, stage, max_gap_s))
     samples = {}
     for picture, (frame, span) in zip(pictures_at(clip.media, [frame for frame, _ in chosen]), chosen, strict=True):
         (box,) = boxes.at(span.speaker, np.array([frame]), max_gap_s)
-        if picture is not None and (face := _take(clip.media, picture, box)):
+        if picture is not None and (face := _take(stage, clip.media, picture, box, {})):
             landmarks, pose = (_step_at(cache, recipe, clip, span, frame) for recipe in (ready.landmarks, ready.pose))
             lips = remark = ""
             if ready.lips and landmarks:
-                (square,) = lip_squares([face], landmarks, ready.lips.settings["margin"])
+                (square,) = lip_squares([face], landmarks, stage.settings.margin)
                 lips = _data_url(face.crop(square, _SHOWN_PX, Image.Resampling.BICUBIC))
                 remark = "" if landmarks.present[0] else "no landmarks: lips cut from the box"
             samples[span] = Sample(frame / GRID_HZ, _data_url(_annotated(face, landmarks, pose)), lips, remark)
     return samples
 
 
-def _middle_frame(boxes: Boxes, span: Span, lips: Recipe | None, max_gap_s: float) -> list[int]:
+def _middle_frame(boxes: Boxes, span: Span, stage: LipStage, max_gap_s: float) -> list[int]:
     """Of the frames that have a face and that the lip encoder was given; empty if there are none."""
-    frames = np.array(frames_of(span.start_ms, span.end_ms)[:: lips.settings["frame_stride"] if lips else 1])
+    frames = np.array(frames_of(span.start_ms, span.end_ms)[:: stage.frame_stride])
     in_view = frames[~np.isnan(boxes.at(span.speaker, frames, max_gap_s)[:, 0])]
     return in_view[len(in_view) // 2 :][:1].tolist()
 
