@@ -1,0 +1,199 @@
+"""A cache's features as one HDF5 file, which appears whole or not at all. docs/exchange.md gives the layout.
+
+Ids are values in the file, never names of its groups, so they may hold any character.
+"""
+
+import json
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import msgspec
+import numpy as np
+from rich.filesize import decimal
+
+from egocache.cache_schema.annotations import Span, utterance_id
+from egocache.cache_schema.cache import Cache, describe_gaps
+from egocache.cache_schema.clip import Clip
+from egocache.cache_schema.entry import Entry, Rows
+from egocache.cache_schema.recipe import Facet, Recipe
+from egocache.cache_schema.sealed import TEXT
+from egocache.support.errors import InputError, NotExtractedError
+from egocache.support.files import sync
+from egocache.support.settings import suggest
+from egocache.support.terminal import progress, some
+
+FORMAT_ATTRIBUTE, FORMAT = "egocache_export", 1
+PIECE_STEPS = 4096
+_NO_LABEL = -1
+_NOT_COVERED = (-1, -1)
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    path: str
+    recipes: list[str]
+    clips: int
+    utterances: int
+    size_bytes: int
+    skipped_clips: list[str]
+
+    def describe(self) -> str:
+        skipped = f"\nLeft out clips with incomplete features: {some(self.skipped_clips)}." * bool(self.skipped_clips)
+        return (
+            f"Wrote {self.path} ({decimal(self.size_bytes)}): {', '.join(self.recipes)} for "
+            f"{self.clips:,} clips and {self.utterances:,} utterances.{skipped}"
+        )
+
+
+def export_hdf5(
+    cache: Cache, out: Path, stages: Sequence[str], splits: Sequence[str], skip_incomplete: bool
+) -> ExportReport:
+    """No `stages` means every current recipe, and no `splits` every clip. `out` may replace an earlier export."""
+    if out.exists() and not is_export(out):
+        raise InputError(f"{out} exists and is not an export of egocache. Choose another name.")
+    recipes = _choose_recipes(cache, stages)
+    clips, skipped = _choose_clips(cache, recipes, splits, skip_incomplete)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    partial = out.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with h5py.File(partial, "w") as file, progress("Exporting", len(clips) * len(recipes), "entries") as advance:
+            file.attrs[FORMAT_ATTRIBUTE] = FORMAT
+            _write_catalog(file, cache, clips)
+            for recipe in recipes:
+                for _ in _write_stage(file.create_group(f"stages/{recipe.stage}"), cache, recipe, clips):
+                    advance(1)
+        sync(partial)
+        partial.replace(out)
+    finally:
+        partial.unlink(missing_ok=True)
+    utterances = sum(len(cache.catalog.utterances[clip.id]) for clip in clips)
+    return ExportReport(str(out), [r.name for r in recipes], len(clips), utterances, out.stat().st_size, skipped)
+
+
+def is_export(path: Path) -> bool:
+    try:
+        with h5py.File(path) as file:
+            return FORMAT_ATTRIBUTE in file.attrs
+    except OSError:
+        return False
+
+
+def known_facets(clip: Clip) -> dict[Facet, str]:
+    """The digests by which an import checks that a clip is the same. Lacking its video or boxes is no change."""
+    unknown = () if clip.media and clip.media.digest else ("media", "framing")
+    return {facet: digest for facet, digest in clip.facets.items() if digest and facet not in unknown}
+
+
+def _choose_recipes(cache: Cache, stages: Sequence[str]) -> list[Recipe]:
+    by_stage: dict[str, Recipe] = {}
+    for recipe in map(cache.recipe, stages or cache.stages):
+        if (first := by_stage.setdefault(recipe.stage, recipe)).key != recipe.key:
+            raise InputError(f"A file holds one recipe of a stage. Export {first.name} and {recipe.name} apart.")
+    if not by_stage:
+        raise NotExtractedError(f"{cache.store.root} has no features to export. Run `egocache extract` first.")
+    return list(by_stage.values())
+
+
+def _choose_clips(
+    cache: Cache, recipes: list[Recipe], splits: Sequence[str], skip_incomplete: bool
+) -> tuple[list[Clip], list[str]]:
+    """The clips to write, and the ids of those left out."""
+    known = {clip.split for clip in cache.catalog.clips.values()}
+    for split in sorted(set(splits) - known):
+        raise InputError(f"No clip is in split '{split}'. {suggest(split, known)}")
+    wanted = [clip.id for clip in cache.catalog.clips.values() if clip.split in splits or not splits]
+    gaps = [(recipe, found) for recipe in recipes if (found := cache.gaps(recipe, wanted))]
+    skipped = {clip for _, found in gaps for clip in found}
+    ready = [cache.clip(clip) for clip in wanted if clip not in skipped]
+    if gaps and not (skip_incomplete and ready):
+        problems = " ".join(describe_gaps(recipe, found) for recipe, found in gaps)
+        alternative = "\nOr leave those clips out with --skip-incomplete." * bool(ready)
+        raise NotExtractedError(f"{problems}\nRun: {cache.extract_command(r.name for r, _ in gaps)}{alternative}")
+    return ready, sorted(skipped)
+
+
+def _write_catalog(file: h5py.File, cache: Cache, clips: list[Clip]) -> None:
+    _write_table(
+        file.create_group("clips"),
+        dict.fromkeys(("id", "split", "group", "wearer", "digests"), TEXT),
+        [(clip.id, clip.split, clip.group, clip.wearer, json.dumps(known_facets(clip))) for clip in clips],
+    )
+    _write_table(
+        file.create_group("utterances"),
+        dict.fromkeys(("id", "clip", "speaker", "split", "group", "text"), TEXT)
+        | {"start": "float64", "end": "float64", "label": "int8", "by_wearer": "bool"},
+        [
+            (
+                *(utterance_id(clip.id, span), clip.id, span.speaker, clip.split, clip.group, text),
+                *(span.start_ms / 1000, span.end_ms / 1000, _NO_LABEL if label is None else label),
+                span.speaker == clip.wearer,
+            )
+            for clip in clips
+            for span, text, label in cache.catalog.utterances[clip.id]
+        ],
+    )
+
+
+def _write_stage(group: h5py.Group, cache: Cache, recipe: Recipe, clips: list[Clip]) -> Iterator[None]:
+    """Steps go in order of clip, track and time, so an utterance's are one slice. Yields after each clip."""
+    group.attrs["recipe"] = msgspec.json.encode(recipe).decode()
+    entries = [cache.entry(recipe, clip.id) for clip in clips]
+    layout = {"time": ("float64", ()), "present": ("bool", ())}
+    layout |= {name: (column.dtype, column.shape) for name, column in recipe.columns.items()}
+    step_count = sum(map(len, entries))
+    arrays = {
+        name: group.create_dataset(f"steps/{name}", (step_count, *shape), _stored_type(dtype))
+        for name, (dtype, shape) in layout.items()
+    }
+    tracks: list[tuple[object, ...]] = []
+    slices: list[tuple[int, int]] = []
+    written = 0
+    for index, (clip, entry) in enumerate(zip(clips, entries, strict=True)):
+        positions = written + np.argsort(entry.rows_in_order)  # of each of the entry's rows, in the file
+        slices += [_slice_of(entry, span, positions) for span, *_ in cache.catalog.utterances[clip.id]]
+        bounds = written + entry.read(entry.rows_in_order, []).track.searchsorted(np.arange(len(entry.tracks) + 1))
+        for track, first, stop in zip(entry.tracks, bounds[:-1], bounds[1:], strict=True):
+            tracks.append((index, first, stop, *(track if isinstance(track, Span) else (track, -1, -1))))
+        for rows in _pieces(entry):
+            steps = entry.read(rows)
+            for name, values in {"time": steps.time_s, "present": steps.present, **steps.columns}.items():
+                _put(arrays[name], written, values)
+            written += len(rows)
+        yield
+    group["slices"] = np.array(slices, dtype=np.int64).reshape(-1, 2)
+    columns = dict.fromkeys(("clip", "first", "stop", *Span._fields), "int64") | {"speaker": TEXT}
+    _write_table(group.create_group("tracks"), columns, tracks)
+
+
+def _slice_of(entry: Entry, span: Span, positions: Rows) -> tuple[int, int]:
+    try:
+        rows = entry.rows_of(span)
+    except NotExtractedError:
+        return _NOT_COVERED
+    return (positions[rows[0]], positions[rows[-1]] + 1) if len(rows) else (0, 0)
+
+
+def _pieces(entry: Entry) -> list[Rows]:
+    """The rows in order. Each piece lies within one block of the entry, which bounds what reading it loads."""
+    rows = entry.rows_in_order
+    return np.split(rows, np.flatnonzero(np.diff(rows // PIECE_STEPS)) + 1)
+
+
+def _write_table(group: h5py.Group, dtypes: Mapping[str, str], rows: Sequence[Sequence[object]]) -> None:
+    for position, (name, dtype) in enumerate(dtypes.items()):
+        array = group.create_dataset(name, (len(rows),), _stored_type(dtype))
+        _put(array, 0, np.array([row[position] for row in rows], dtype=array.dtype))
+
+
+def _stored_type(dtype: str) -> np.dtype:
+    return h5py.string_dtype() if dtype == TEXT else np.dtype(dtype)
+
+
+def _put(array: h5py.Dataset, first: int, values: np.ndarray) -> None:
+    if values.dtype == object and (text := next((text for text in values.flat if "\0" in text), None)):
+        raise InputError(f"HDF5 cannot hold the NUL character in {text!r}. Remove it from the dataset, and ingest.")
+    if values.size:
+        array[first : first + len(values)] = values
