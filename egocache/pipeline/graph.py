@@ -1,20 +1,24 @@
 """The stage graph: from names and settings to recipes, and from a recipe back to its stage."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import msgspec
 
-from egocache.cache_schema.recipe import Recipe, backbone_settings
+from egocache.cache_schema.recipe import Column, Recipe, backbone_settings
 from egocache.pipeline.stage import Stage
 from egocache.support.digests import remembered_digest
 from egocache.support.errors import InputError
-from egocache.support.registry import Registry, is_file_reference, name_of
-from egocache.support.settings import suggest
+from egocache.support.registry import Registry, explained, is_file_reference, name_of
+from egocache.support.settings import command, suggest
 
 STAGES = Registry("stage", "egocache.pipeline.stages", Stage)  # type: ignore[type-abstract]
 
-_CODE = "code"  # a stage in the user's own file depends on that file as on any other
+IMPORTED = "imported"  # among a recipe's files and locations, the one that `egocache import` took its features from
+
+_CODE = "code"  # a stage from outside egocache depends on its source as on any other file
+_INDEX_COLUMNS = ("track", "time", "present", "track_speaker", "track_start_ms", "track_end_ms")
 
 
 def resolve(references: Iterable[str], settings: Mapping[str, object], float32: bool = False) -> list[Recipe]:
@@ -27,7 +31,7 @@ def resolve(references: Iterable[str], settings: Mapping[str, object], float32: 
         by_stage.setdefault(name, {})[key] = value
 
     references = list(references)
-    own_files = {name_of(reference): reference for reference in references if is_file_reference(reference)}
+    own_files = _own_files(references)
     stages: dict[str, Stage] = {}
 
     def configure(name: str, dependants: tuple[str, ...]) -> None:
@@ -37,7 +41,8 @@ def resolve(references: Iterable[str], settings: Mapping[str, object], float32: 
         values = _inherited(stage_class, by_stage.get(stage_class.follows or "", {})) | by_stage.get(name, {})
         if float32 and "precision" in stage_class.Settings.model_fields:
             values = {"precision": "float32", **values}
-        stage = stage_class(stage_class.Settings.parse(values, f"stage '{name}'"))
+        with _blamed(name, stage_class):
+            stage = stage_class(stage_class.Settings.parse(values, f"stage '{name}'"))
         for parent in stage.upstream:
             configure(parent, (*dependants, name))
         stages[name] = stage
@@ -51,8 +56,26 @@ def resolve(references: Iterable[str], settings: Mapping[str, object], float32: 
     recipes: dict[str, Recipe] = {}
     for name, stage in stages.items():
         upstream = {parent: recipes[parent] for parent in stage.upstream}
-        recipes[name] = _describe(name, own_files.get(name), stage, upstream)
+        with _blamed(name, type(stage)):
+            recipes[name] = _describe(name, own_files.get(name), stage, upstream)
     return [recipes[name_of(reference)] for reference in references]
+
+
+def _own_files(references: list[str]) -> dict[str, str]:
+    """The file for each stage that is given as one. Other stages may name it, but one name means one stage."""
+    files: dict[str, str] = {}
+    for reference in filter(is_file_reference, references):
+        name = name_of(reference)
+        first = files.setdefault(name, reference)
+        is_taken = name in references and name in STAGES.names()
+        if is_taken or Path(first).resolve() != Path(reference).resolve():
+            raise InputError(f"{name if is_taken else first} and {reference} are both stage '{name}'. Rename a file.")
+    return files
+
+
+def _blamed(name: str, stage_class: type[Stage]) -> AbstractContextManager[None]:
+    """A fault in a plug-in's code is its author's to mend, so it is reported with its line."""
+    return explained(f"Stage '{name}' cannot be set up") if STAGES.outside_code(stage_class) else nullcontext()
 
 
 def _inherited(follower: type[Stage], leaders_values: Mapping[str, object]) -> dict[str, object]:
@@ -76,6 +99,12 @@ def relocated(recipe: Recipe, settings: Mapping[str, object]) -> Recipe:
 
 def build(recipe: Recipe) -> Stage:
     """The stage that gives exactly this recipe."""
+    if IMPORTED in recipe.files:
+        rate = ("--rate-hz", f"{recipe.rate_hz:.12g}") if recipe.rate_hz else ()
+        again = command("import", recipe.locations[IMPORTED], "--stage", recipe.stage, *rate)
+        raise InputError(
+            f"{recipe.name} was imported, and cannot be computed. Bring its file up to date, then: {again}"
+        )
     locations = dict(recipe.locations)
     own_file = locations.pop(_CODE, None)
     stage_class = STAGES.find(own_file or recipe.stage)
@@ -91,17 +120,19 @@ def build(recipe: Recipe) -> Stage:
 
 def _describe(name: str, own_file: str | None, stage: Stage, upstream: dict[str, Recipe]) -> Recipe:
     settings = stage.settings.model_dump(mode="json")
-    files = stage.files()
+    code = STAGES.outside_code(type(stage)).items()
+    files = stage.files() | {
+        f"{_CODE} of {module}" if rank else _CODE: path for rank, (module, path) in enumerate(code)
+    }
     locations = {key: settings.pop(key) for key in stage.file_settings}
     if own_file:
-        files[_CODE], locations[_CODE] = Path(own_file), own_file
+        locations[_CODE] = own_file
     for label, path in files.items():
         if not path.exists():
             raise InputError(f"Stage '{name}' needs {path} as its {label}, and it does not exist.")
     columns = stage.columns()
-    if "values" not in columns:
-        raise InputError(f"Stage '{name}' must have a column named 'values'.")
-    return Recipe(
+    _check_columns(name, columns)
+    recipe = Recipe(
         stage=name,
         version=stage.version,
         settings=settings,
@@ -114,6 +145,23 @@ def _describe(name: str, own_file: str | None, stage: Stage, upstream: dict[str,
         locations={key: _anchored(location) for key, location in locations.items()},
         fitted_on=stage.fitted_on(),
     )
+    try:
+        msgspec.convert(msgspec.to_builtins(recipe), Recipe)  # or it would be stored, and never read back
+    except msgspec.ValidationError as error:
+        raise InputError(f"Stage '{name}' declares something wrongly: {error}. See docs/extending.md.") from None
+    return recipe
+
+
+def _check_columns(name: str, columns: Mapping[str, object]) -> None:
+    if "values" not in columns:
+        raise InputError(f"Stage '{name}' must have a column named 'values'.")
+    for label, column in columns.items():
+        if not isinstance(column, Column):
+            raise InputError(
+                f"Stage '{name}': column '{label}' must be a Column, as Column.of('float16', feature=8) is."
+            )
+        if not label.isidentifier() or label in _INDEX_COLUMNS:
+            raise InputError(f"Stage '{name}': '{label}' is taken, or is not a plain word. Rename that column.")
 
 
 def _anchored(location: str | None) -> str | None:
