@@ -1,0 +1,86 @@
+"""TalkNet (Tao et al., 2021): lips and sound attend to each other, and then to the whole utterance.
+
+docs/baselines.md lists the departures from it.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from egocache.cache_schema.dataset import Batch
+from egocache.cache_schema.timing import GRID_HZ
+from egocache.cache_schema.views import View
+from egocache.heads.head import Head, HeadSettings, Input
+from egocache.heads.layers import Attention, SelfAttentionBlock, Standardise, masked_mean
+
+_HEADS = 8
+_CONVOLUTIONS = 5
+_WINDOW_FRAMES = 900  # attention takes 30 s at a time, which keeps its cost linear in an utterance's length
+
+
+class TalkNetSettings(HeadSettings):
+    lips: Annotated[str, Input(alternatives=("clip-face",))] = "clip"
+    audio: Annotated[str, Input()] = "whisper"
+    width: int = Field(128, ge=_HEADS, multiple_of=_HEADS, description="Of each stream")
+    dropout: float = Field(0.1, ge=0, lt=1)
+    stream_weight: float = Field(0.4, ge=0, description="Of the loss on each stream, beside the joint one")
+    learning_rate: float = Field(1e-4, gt=0)
+
+    def view(self, role: str) -> View:
+        return View(rate_hz=GRID_HZ)
+
+
+class SeparableConvolution(nn.Module):
+    """A residual block of the visual temporal network: three frames at a time, then across features."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.before = nn.Sequential(nn.ReLU(), nn.LayerNorm(width))
+        self.over_time = nn.Conv1d(width, width, 3, padding=1, groups=width, bias=False)
+        self.after = nn.Sequential(nn.PReLU(), nn.LayerNorm(width), nn.Linear(width, width, bias=False))
+
+    def forward(self, steps: Tensor, frames: Tensor) -> Tensor:
+        cleared = self.before(steps) * frames[..., None]  # padding must look like the zeros past a sequence's end
+        return steps + self.after(self.over_time(cleared.mT).mT)
+
+
+class TalkNet(Head):
+    Settings = TalkNetSettings
+
+    def __init__(self, settings: TalkNetSettings, widths: Mapping[str, int]) -> None:
+        super().__init__(settings, widths)
+        width, roles = settings.width, ("audio", "lips")
+        self.project = nn.ModuleDict(
+            {role: nn.Sequential(Standardise(role, widths[role]), nn.Linear(widths[role], width)) for role in roles}
+        )
+        self.convolutions = nn.ModuleList(SeparableConvolution(width) for _ in range(_CONVOLUTIONS))
+        self.cross = nn.ModuleDict({role: Attention(width, _HEADS, settings.dropout) for role in roles})
+        self.joint = SelfAttentionBlock(2 * width, _HEADS, settings.dropout)
+        self.classifiers = nn.ModuleList(nn.Linear(size, 1) for size in (2 * width, width, width))
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self._logits(batch)[..., 0]
+
+    def loss(self, batch: Batch) -> Tensor:
+        logits = self._logits(batch)
+        labels = batch.labels[:, None, None].expand_as(logits)
+        losses = nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        joint, audio, lips = masked_mean(losses, batch.frames).mean(dim=0)
+        return joint + self.settings.stream_weight * (audio + lips)
+
+    def _logits(self, batch: Batch) -> Tensor:
+        """[batch, frames, 3]: from both streams, from the sound's and from the lips'."""
+        audio, lips = (layer(batch[r].values) * batch[r].present[..., None] for r, layer in self.project.items())
+        for convolution in self.convolutions:
+            lips = convolution(lips, batch.frames)
+        windows = (part.split(_WINDOW_FRAMES, dim=1) for part in (audio, lips, batch.frames))
+        return torch.cat([self._attend(*window) for window in zip(*windows, strict=True)], dim=1)
+
+    def _attend(self, audio: Tensor, lips: Tensor, frames: Tensor) -> Tensor:
+        keys = nn.functional.pad(frames[:, 1:], (1, 0), value=True)  # a window past an utterance's end needs one
+        audio, lips = self.cross["audio"](audio, lips, keys), self.cross["lips"](lips, audio, keys)
+        joint = self.joint(torch.cat([audio, lips], dim=-1), keys)
+        return torch.cat([layer(z) for layer, z in zip(self.classifiers, (joint, audio, lips), strict=True)], dim=-1)
