@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import gelu, scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
 from egocache.cache_schema.sealed import Array
+from egocache.pipeline.backbones.pretrained import load_pretrained
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform
-from egocache.support.errors import InputError
 
 _WINDOW_STEPS = 1500
 _STEP_SAMPLES = 320
@@ -23,21 +23,36 @@ _DENSE_PADDING_STEPS = 25  # never thinned
 
 
 class WhisperEncoder:
-    def __init__(self, folder: Path, runtime: Runtime) -> None:
-        transformers.logging.disable_progress_bar()
-        model, report = transformers.WhisperModel.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
-        )
-        if missing := [key for key in report["missing_keys"] if key.startswith("encoder.")]:
-            raise InputError(f"{folder} lacks Whisper weights, such as {missing[0]}. Name a whole model.")
-        self._encoder = runtime.prepare(model.encoder)
-        self._log_mel = transformers.WhisperFeatureExtractor(feature_size=model.config.num_mel_bins)
-        self._runtime = runtime
+    def __init__(self, encoder: Any, weights: Path, runtime: Runtime, padding_stride: int, layer: int = -1) -> None:
+        """`layer` counts as transformers' `hidden_states` do, in which only the last is normalised."""
+        if 0 < layer < len(encoder.layers):
+            encoder.layers, encoder.layer_norm = encoder.layers[:layer], nn.Identity()
+        self._encoder = runtime.prepare(encoder)
+        self._log_mel = transformers.WhisperFeatureExtractor(feature_size=encoder.config.num_mel_bins)
+        self._runtime, self._stride = runtime, padding_stride
+        # Encoders with equal identities give the same steps.
+        self.identity = weights.resolve(), len(encoder.layers), padding_stride, runtime.dtype
 
-    def __call__(self, waveforms: Sequence[Waveform], padding_stride: int) -> list[Array]:
+    @classmethod
+    def load(cls, weights: Path, runtime: Runtime, padding_stride: int, layer: int) -> "WhisperEncoder":
+        model = load_pretrained(transformers.WhisperModel, weights, used="encoder.")
+        return cls(model.encoder, weights, runtime, padding_stride, layer)
+
+    def __call__(self, waveforms: Sequence[Waveform]) -> list[Array]:
         """[steps, width] for each waveform: the steps that hold sound, without those of the padding."""
+        return sounding_steps(self._encode(waveforms, max(map(_step_count, waveforms))), waveforms)
+
+    def whole_windows(self, waveforms: Sequence[Waveform]) -> Tensor:
+        """[batch, 1500, width], as the decoder expects. A thinned step is repeated for those that it stands for."""
+        tokens = self._encode(waveforms, _WINDOW_STEPS)
+        counts = [_thin(_step_count(waveform), self._stride)[1].long() for waveform in waveforms]
+        source = torch.stack([torch.repeat_interleave(count) for count in counts]).to(tokens.device)
+        return tokens.take_along_dim(source[..., None], dim=1)
+
+    def _encode(self, waveforms: Sequence[Waveform], token_count: int) -> Tensor:
+        """The first `token_count` of the steps that thinning keeps."""
         device = self._runtime.device
-        lengths = [math.ceil(len(waveform) / _STEP_SAMPLES) for waveform in waveforms]
+        lengths = list(map(_step_count, waveforms))
         computed_steps = min(max(lengths) + _RINGING_STEPS, _WINDOW_STEPS)
         mel = self._log_mel(
             list(waveforms),
@@ -47,19 +62,18 @@ class WhisperEncoder:
             device=str(device),
         ).input_features.to(device)
 
-        kept, weights = zip(*(_thin(length, padding_stride) for length in lengths), strict=True)
+        kept, weights = zip(*(_thin(length, self._stride) for length in lengths), strict=True)
         positions = pad_sequence(list(kept), batch_first=True).to(device)  # [batch, tokens]
         # A token's log weight in attention lets it stand for its dropped neighbours; weight 0 masks it.
         log_weights = pad_sequence(list(weights), batch_first=True).log().to(device)[:, None, None, :]
-        bias = None if padding_stride == 1 else log_weights.to(self._runtime.dtype)
+        bias = None if self._stride == 1 else log_weights.to(self._runtime.dtype)
 
         with self._runtime.inference():
             hidden = self._embed(mel, positions)
             *layers, last = self._encoder.layers
             for layer in layers:
                 hidden = _apply(layer, hidden, bias, hidden.shape[1])
-            output = to_numpy(self._encoder.layer_norm(_apply(last, hidden, bias, max(lengths))))
-        return [steps[:length] for steps, length in zip(output, lengths, strict=True)]
+            return self._encoder.layer_norm(_apply(last, hidden, bias, token_count))
 
     def _embed(self, mel: Tensor, positions: Tensor) -> Tensor:
         """Padding beyond `mel` repeats its last step but one; the very last step feels the window's edge."""
@@ -68,6 +82,15 @@ class WhisperEncoder:
         source = torch.where(positions == _WINDOW_STEPS - 1, edge, positions.clamp(max=edge - 1))
         # The float32 position table starts a float32 residual stream; in bfloat16 some steps are ruined.
         return steps.take_along_dim(source[..., None], dim=1) + self._encoder.embed_positions.weight[positions]
+
+
+def sounding_steps(steps: Tensor, waveforms: Sequence[Waveform]) -> list[Array]:
+    """Copies, so that they do not keep the padding in memory."""
+    return [to_numpy(row[: _step_count(waveform)]).copy() for row, waveform in zip(steps, waveforms, strict=True)]
+
+
+def _step_count(waveform: Waveform) -> int:
+    return math.ceil(len(waveform) / _STEP_SAMPLES)
 
 
 def _thin(length: int, stride: int) -> tuple[Tensor, Tensor]:

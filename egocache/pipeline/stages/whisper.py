@@ -1,28 +1,38 @@
 """Whisper's encoder on each utterance alone: one embedding per 20 ms."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.sealed import Array
+from egocache.pipeline.model_config import Layer, check_layer, read_config
 from egocache.pipeline.stage import AudioSettings, AudioStage, Precision, Speech
 from egocache.pipeline.weights import hub_file
-from egocache.support.errors import InputError
+from egocache.support.settings import Settings
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
 
+WHISPER = "openai/whisper-small"
 
-class WhisperSettings(AudioSettings):
-    model: str = Field("openai/whisper-small", description="A Hugging Face name or a local folder")
+
+class WhisperBackbone(Settings):
+    model: str = Field(WHISPER, description="A Hugging Face name or a local folder")
     padding_stride: int = Field(
         1, ge=1, le=50, description="Keep one padding step in this many. 1 is exact; more is faster"
     )
     precision: Precision = "auto"
+
+
+class WhisperSettings(WhisperBackbone, AudioSettings):
+    layer: Layer = -1
+
+
+def whisper_config(model: str) -> dict[str, Any]:
+    return read_config(model, ["whisper"], ["d_model", "encoder_layers"], WHISPER)
 
 
 class Whisper(AudioStage):
@@ -35,16 +45,19 @@ class Whisper(AudioStage):
         return {"config": hub_file(model, "config.json"), "weights": hub_file(model, "model.safetensors")}
 
     def columns(self) -> dict[str, Column]:
-        config = json.loads(self.files()["config"].read_bytes())
-        if config.get("model_type") != "whisper":
-            raise InputError(f"'{self.settings.model}' is not a Whisper model. Try openai/whisper-small.")
+        config = whisper_config(self.settings.model)
+        check_layer(self.settings.layer, config["encoder_layers"], self.settings.model)
         return {"values": Column.of("float16", feature=config["d_model"])}
 
     def load(self, runtime: "Runtime") -> None:
         from egocache.pipeline.backbones.whisper import WhisperEncoder
 
-        self.encoder = WhisperEncoder(self.files()["weights"].parent, runtime)
+        settings = self.settings
+        self.encoder = WhisperEncoder.load(self.files()["weights"], runtime, settings.padding_stride, settings.layer)
 
     def encode(self, speech: Sequence[Speech]) -> list[dict[str, Array]]:
-        waveforms = [window.waveform for window in speech]
-        return [{"values": steps} for steps in self.encoder(waveforms, self.settings.padding_stride)]
+        """`transcript` leaves the steps of the windows that it has encoded in this pass."""
+        shared = [window.shared.get(self.encoder.identity) for window in speech]
+        waveforms = [window.waveform for window, steps in zip(speech, shared, strict=True) if steps is None]
+        computed = iter(self.encoder(waveforms) if waveforms else [])
+        return [{"values": next(computed) if steps is None else steps} for steps in shared]

@@ -56,7 +56,7 @@ class WhisperNoisy(Whisper):
 
     def encode(self, speech: Sequence[Speech]) -> list[dict[str, Array]]:
         variants = [
-            self.encoder([self.mixture(window, snr_db, draw) for window in speech], self.settings.padding_stride)
+            self.encoder([self.mixture(window, snr_db, draw) for window in speech])
             for snr_db in self.settings.snr_db or [None]
             for draw in range(self.settings.variants)
         ]

@@ -1,0 +1,48 @@
+"""Loading transformers models strictly: a tensor that the file lacks is an error, never a random one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from egocache.support.errors import InputError
+
+
+def load_pretrained(model_class: Any, weights: Path, used: str | tuple[str, ...] = "", **options: object) -> Any:
+    """In float32. `used` is how the names of the tensors that matter begin."""
+    transformers.logging.disable_progress_bar()
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it would list the tensors of task heads that we leave out
+    try:
+        with loading(weights.parent):
+            model, report = model_class.from_pretrained(
+                weights.parent,
+                dtype=torch.float32,
+                use_safetensors=weights.suffix == ".safetensors",
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # refused below, by name
+                **options,
+            )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    unfilled = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+    if names := [name for name in unfilled if name.startswith(used)]:
+        raise InputError(
+            f"{weights} lacks tensors that fit its config.json, such as {names[0]}. Name a whole model, or download "
+            "it again."
+        )
+    return model
+
+
+@contextmanager
+def loading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # tokenizers raises plain Exception, and the others have a family each
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{path} cannot be loaded ({cause}). Restore it, or download the model again.") from None

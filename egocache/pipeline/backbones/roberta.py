@@ -1,0 +1,51 @@
+"""RoBERTa's last hidden state at the first token, which is what its classification head reads."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.utils.rnn import pad_sequence
+
+from egocache.pipeline.backbones.context_tokens import Context
+from egocache.pipeline.backbones.pretrained import load_pretrained
+
+
+class RobertaEncoder(nn.Module):
+    def __init__(self, weights: Path, mark_spellings: Mapping[int, list[int]], **config: object) -> None:
+        """Marks that the model has no embedding for get the mean of their spelling's. `config` overrides its own."""
+        super().__init__()
+        self.model = load_pretrained(transformers.RobertaModel, weights, add_pooling_layer=False, **config)
+        table = self.model.embeddings.word_embeddings.weight.detach()
+        added = [table[mark_spellings[mark]].mean(0, keepdim=True) for mark in mark_spellings if mark >= len(table)]
+        self.model.embeddings.word_embeddings = nn.Embedding.from_pretrained(torch.cat([table, *added]))
+        self.model.config.vocab_size = len(table) + len(added)
+
+    def forward(self, contexts: Sequence[Context]) -> Tensor:
+        """[context, width]."""
+        ids, roles = (
+            pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1).to(self.model.device)
+            for rows in ([context.ids for context in contexts], [context.roles for context in contexts])
+        )
+        is_token = ids >= 0
+        hidden = self.model.embeddings(ids.where(is_token, self.model.config.pad_token_id), roles.clamp(min=0))
+        *layers, last = self.model.encoder.layer
+        for layer in layers:
+            hidden = _apply(layer, hidden, hidden, is_token)
+        return _apply(last, hidden[:, :1], hidden, is_token)[:, 0]
+
+
+def _apply(layer: Any, queries: Tensor, hidden: Tensor, is_token: Tensor) -> Tensor:
+    """One encoder layer, for the tokens in `queries` only."""
+    attention = layer.attention.self
+    query, key, value = (
+        projected.unflatten(-1, (attention.num_attention_heads, -1)).transpose(1, 2)
+        for projected in (attention.query(queries), attention.key(hidden), attention.value(hidden))
+    )
+    dropout = attention.dropout.p * layer.training
+    attended = scaled_dot_product_attention(query, key, value, is_token[:, None, None], dropout)
+    hidden = layer.attention.output(attended.transpose(1, 2).flatten(2), queries)
+    return layer.output(layer.intermediate(hidden), hidden)
