@@ -1,5 +1,6 @@
 """The catalog's record of one clip, and the identity of its media."""
 
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import msgspec
@@ -8,6 +9,9 @@ import xxhash
 from egocache.cache_schema.annotations import Boxes, Utterance
 from egocache.cache_schema.recipe import Facet
 from egocache.support.digests import digest_json, remembered_digest, stamp_of
+
+# They find boxes and utterances, so their entries have no rows for an utterance to be read by.
+DETECTION_STAGES = ("faces", "voice", "speakers", "speaker-faces")
 
 
 class Media(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,6 +38,12 @@ class Media(msgspec.Struct, frozen=True, kw_only=True):
             return self
 
     @property
+    def is_whole_file(self) -> bool:
+        """All of an ordinary file, timed and measured as a player shows it."""
+        is_part = self.is_segment or self.offset_s or self.duration_s is not None
+        return not (is_part or self.from_first_frame or self.box_frame_width)
+
+    @property
     def identity(self) -> str:
         return digest_json([self.digest, self.offset_s, self.duration_s, self.from_first_frame])
 
@@ -46,13 +56,27 @@ class Clip(msgspec.Struct, frozen=True, kw_only=True):
     wearer: str
     media: Media | None
     annotations: dict[Facet, str]  # digests of spans, text, faces and bodies
+    detectable: tuple[Facet, ...] = ()  # of faces and spans, those that its source leaves to detection
     detected: dict[Facet, str] = {}  # annotations that a stage found, and the key of its entry
+    detected_in: str = ""  # the identity of the media that they were found in
+
+    @property
+    def has_stale_detections(self) -> bool:
+        return bool(self.detected) and self.detected_in != self.facets["media"]
 
     @property
     def facets(self) -> dict[Facet, str]:
         media = self.media.identity if self.media else ""
         framing = f"{self.media.box_frame_width} {self.media.box_only}" if self.media else ""
         return {**self.annotations, "id": self.id, "media": media, "framing": framing, "wearer": self.wearer}
+
+    def with_annotations(
+        self, facets: Collection[Facet], digests: Mapping[Facet, str], detected: dict[Facet, str]
+    ) -> "Clip":
+        """With these facets taken from `digests`. Text goes with its spans."""
+        taken = {f: digest for f, digest in digests.items() if ("spans" if f == "text" else f) in facets}
+        media = self.facets["media"] if detected else ""
+        return msgspec.structs.replace(self, annotations=self.annotations | taken, detected=detected, detected_in=media)
 
     def refreshed(self) -> "Clip":
         return msgspec.structs.replace(self, media=self.media and self.media.refreshed())

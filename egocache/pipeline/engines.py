@@ -38,7 +38,7 @@ def in_process(store: Store, plan: Plan, device: str, advance: Callable[[Job, fl
 
 
 def on_cluster(store: Store, plan: Plan, device: str, cluster: Cluster) -> Finished:
-    jobs = sorted(plan.jobs, key=lambda job: -job.speech_s)  # long clips first, so that workers end together
+    jobs = sorted(plan.jobs, key=lambda job: -job.length_s)  # long clips first, so that workers end together
     for job, outcomes in cluster.map(functools.partial(_work, store), jobs, device):
         yield job, outcomes or _after_deaths(store, job)
 

@@ -4,18 +4,19 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from egocache.cache_schema.annotations import Utterance
-from egocache.cache_schema.catalog import Catalog, write_boxes
+from egocache.cache_schema.catalog import Catalog, read_boxes, write_boxes
 from egocache.cache_schema.clip import Clip, Media, digest_annotations
 from egocache.cache_schema.recipe import Facet
 from egocache.cache_schema.status import describe_dataset
 from egocache.cache_schema.store import Store
-from egocache.pipeline.sources import ego4d, prepared, social_test, tables
+from egocache.pipeline.sources import ego4d, prepared, social_test, tables, videos
 from egocache.pipeline.sources.base import Reading, SourceClip
 from egocache.support.errors import DamagedError, InputError
 from egocache.support.terminal import log, progress, some
@@ -31,11 +32,14 @@ class IngestReport:
     boxes: int
     dropped: dict[str, int]  # by reason
     removed_clips: int  # ingested earlier, and no longer in their dataset
+    videos: dict[str, str]  # each plain video's path, and the id of its clip
 
     def describe(self) -> str:
         lines = [
             f"Registered {describe_dataset(self.clips, self.utterances, self.labelled)}, with {self.boxes:,} boxes."
         ]
+        if self.videos and not self.utterances:
+            lines.append("`egocache extract` will detect faces and speech in the plain videos.")
         if self.removed_clips:
             lines.append(f"Removed {self.removed_clips:,} clips that are no longer in the dataset.")
         if self.dropped:
@@ -44,28 +48,47 @@ class IngestReport:
         return "\n".join(lines)
 
 
-def ingest(store: Store, paths: Iterable[Path], replace: bool) -> IngestReport:
-    readings = list({reading.root: reading for path in paths for reading in _read(path)}.values())
+def ingest(store: Store, paths: Iterable[Path], replace: bool, box_only: bool = False) -> IngestReport:
+    """With `box_only`, plain videos become clips of their own whose faces are cropped as in Ego4D."""
+    dropped = Counter[str]()
+    found = {path: _read(path, dropped) for path in map(Path.expanduser, paths)}
+    readings = list({r.root: r for own in found.values() for r in own if isinstance(r, Reading)}.values())
+    files = {file.resolve(): file for own in found.values() for file in own if isinstance(file, Path)}
+    folders = [path.resolve() for path, own in found.items() if path.is_dir() and isinstance(own[0], Path)]
     _refuse_shared_ids(readings)
     store.create()
-    dropped = sum((reading.dropped for reading in readings), Counter[str]())
+    dropped = sum((reading.dropped for reading in readings), +dropped)
     with store.workspace() as workspace:
-        known = _read_catalog(store).clips
-        added = [_register(store, workspace, reading, known, dropped) for reading in readings]
+        known = _read_catalog(store)
+        added = [_register(store, workspace, reading, known.clips, dropped) for reading in readings]
+        at_path = _whole_files(known) if files else {}
+        plain = refresh(
+            [
+                _describe(videos.read(f, box_only), str(real), at_path.get((str(real), box_only)))
+                for real, f in files.items()
+            ]
+        )
         with store.changing_state() as state:
             catalog = _read_catalog(store)
-            removed = sum(_merge(catalog, str(r.root), new, replace) for r, new in zip(readings, added, strict=True))
+            removed = sum(
+                _merge(store, catalog, str(r.root), new, replace) for r, new in zip(readings, added, strict=True)
+            )
+            video_ids = _merge_videos(store, catalog, plain, dropped) if plain else {}
+            removed += _remove_lost_videos(catalog, folders)
             state.catalog = catalog.write(store, workspace)
 
-    clips = [pair for new in added for pair in new]
-    sources = {(str(reading.root), clip.id): clip for reading in readings for clip in reading.clips}
+    ids = {clip.id for new in added for clip, _ in new} | set(video_ids.values())
+    spoken = [(catalog.clips[clip].split, u) for clip in ids & catalog.clips.keys() for u in catalog.utterances[clip]]
+    given = {c.id: len(c.faces) + len(c.bodies) for reading in readings for c in reading.clips if c.id in ids}
+    kept = [catalog.clips[clip].annotations["faces"] for clip in set(video_ids.values()) - given.keys()]
     return IngestReport(
-        clips=len(clips),
-        utterances=sum(len(utterances) for _, utterances in clips),
-        labelled=dict(Counter(clip.split for clip, spoken in clips for u in spoken if u.label is not None)),
-        boxes=sum(len(s.faces) + len(s.bodies) for clip, _ in clips for s in [sources[clip.source, clip.id]]),
+        clips=len(ids),
+        utterances=len(spoken),
+        labelled=dict(Counter(split for split, utterance in spoken if utterance.label is not None)),
+        boxes=sum(given.values()) + sum(len(read_boxes(store, digest)) for digest in kept),
         dropped=dict(dropped),
         removed_clips=removed,
+        videos=video_ids,
     )
 
 
@@ -86,16 +109,15 @@ def refresh(clips: Sequence[Clip]) -> list[Clip]:
     return [refreshed[clip.id] for clip in clips]
 
 
-def _read(path: Path) -> list[Reading]:
-    """A download can hold both the annotations and the test set."""
-    path = path.expanduser()
+def _read(path: Path, dropped: Counter[str]) -> list[Reading] | list[Path]:
+    """Its datasets, as a download can hold both the annotations and the test set; or else its plain videos."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
-    if readings := [source.read(path) for source in _SOURCES if source.recognises(path)]:
-        return readings
+    if found := [source.read(path) for source in _SOURCES if source.recognises(path)] or videos.find(path, dropped):
+        return found
     raise InputError(
-        f"{path} is neither an Ego4D download (v2/annotations/av_train.json) nor a folder of tables "
-        "(clips.csv and utterances.csv). See docs/datasets.md for all the layouts."
+        f"{path} is neither an Ego4D download (v2/annotations/av_train.json), a folder of tables (clips.csv and "
+        "utterances.csv), nor a video (.mp4, .mov, .mkv and others) or a folder of them. See docs/datasets.md."
     )
 
 
@@ -160,6 +182,7 @@ def _describe(source: SourceClip, root: str, earlier: Clip | None) -> Clip:
         wearer=source.wearer,
         media=media,
         annotations=annotations,
+        detectable=source.detectable,
     )
 
 
@@ -170,7 +193,9 @@ def _is_same_file(earlier: Clip, absent: Media, root: str, annotations: dict[Fac
     return absent.from_first_frame or (has_same_name and earlier.annotations["spans"] == annotations["spans"])
 
 
-def _merge(catalog: Catalog, root: str, new: Sequence[tuple[Clip, list[Utterance]]], replace: bool) -> int:
+def _merge(
+    store: Store, catalog: Catalog, root: str, new: Sequence[tuple[Clip, list[Utterance]]], replace: bool
+) -> int:
     """Returns how many of the dataset's earlier clips are gone."""
     pairs = [(catalog.clips[clip.id], clip) for clip, _ in new if clip.id in catalog.clips]
     # A dataset has moved here if its folder is gone and one of its clips is the same.
@@ -185,8 +210,61 @@ def _merge(catalog: Catalog, root: str, new: Sequence[tuple[Clip, list[Utterance
     for clip_id in gone:
         catalog.remove(clip_id)
     for clip, utterances in new:
-        catalog.put(clip, utterances)
+        _put(store, catalog, clip, utterances)
     return len(gone)
+
+
+def _merge_videos(store: Store, catalog: Catalog, new: Sequence[Clip], dropped: Counter[str]) -> dict[str, str]:
+    """Each file keeps the clip that it has, even after a move. Returns the clips' ids, by path."""
+    at_path = _whole_files(catalog)
+    plain = [clip for clip in catalog.clips.values() if _is_plain_video(clip)]
+    lost = {(c.facets["media"], c.facets["framing"]): c for c in plain if not Path(c.source).exists()}
+    ids = {}
+    for clip in new:
+        assert clip.media
+        earlier = at_path.get((clip.source, clip.media.box_only))
+        earlier = earlier or lost.pop((clip.facets["media"], clip.facets["framing"]), None)
+        clip_id = ids[clip.source] = earlier.id if earlier else videos.free_id(clip.id, clip.source, catalog.clips)
+        if earlier and not _is_plain_video(earlier):
+            dropped["videos that tables already describe, left as they are"] += 1
+        else:
+            _put(store, catalog, msgspec.structs.replace(clip, id=clip_id, group=clip_id), [])
+    return ids
+
+
+def _whole_files(catalog: Catalog) -> dict[tuple[str, bool], Clip]:
+    """The clips that are all of a file, by its real path and their crop geometry."""
+    return {
+        (os.path.realpath(clip.media.path), clip.media.box_only): clip
+        for clip in sorted(catalog.clips.values(), key=lambda clip: not _is_plain_video(clip))
+        if clip.media and clip.media.is_whole_file
+    }
+
+
+def _is_plain_video(clip: Clip) -> bool:
+    return clip.media is not None and clip.source == clip.media.path
+
+
+def _remove_lost_videos(catalog: Catalog, folders: Sequence[Path]) -> int:
+    """Those that were in these folders and are gone."""
+    plain = {clip.id: Path(clip.source) for clip in catalog.clips.values() if _is_plain_video(clip)}
+    gone = [clip for clip, path in plain.items() if any(map(path.is_relative_to, folders)) and not path.exists()]
+    for clip_id in gone:
+        catalog.remove(clip_id)
+    return len(gone)
+
+
+def _put(store: Store, catalog: Catalog, clip: Clip, utterances: list[Utterance]) -> None:
+    """What was detected in the clip stays, if it was found from all that is given now."""
+    earlier = catalog.clips.get(clip.id)
+    if earlier and earlier.detected and earlier.detectable == clip.detectable:
+        kept = clip.with_annotations(earlier.detected, earlier.annotations, earlier.detected)
+        is_unchanged = all(kept.facets[facet] == earlier.facets[facet] for facet in ("spans", "faces", "wearer"))
+        if is_unchanged and kept.detected_in == earlier.detected_in:
+            with suppress(DamagedError):
+                read_boxes(store, kept.annotations["faces"])
+                clip, utterances = kept, catalog.utterances[clip.id] if "spans" in kept.detected else utterances
+    catalog.put(clip, utterances)
 
 
 def _is_same_clip(earlier: Clip, clip: Clip) -> bool:

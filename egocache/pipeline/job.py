@@ -7,20 +7,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import cast
 
-from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.coverage import entry_path, standing
-from egocache.cache_schema.entry import Entry
-from egocache.cache_schema.integrity import mark_damaged
-from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.store import Store
 from egocache.pipeline import audio_pass, face_pass
 from egocache.pipeline.clip_data import ClipData
-from egocache.pipeline.plan import Job, Outcome
+from egocache.pipeline.detection.stage import DetectionStage
+from egocache.pipeline.plan import Job, Outcome, open_upstream
 from egocache.pipeline.stage import AudioStage, DerivedStage, FaceStage
 from egocache.pipeline.task import Task
 from egocache.pipeline.worker import LoadedStage, Worker
 from egocache.support.digests import digest_json
-from egocache.support.errors import DamagedError, EgocacheError, InputError, MediaError
+from egocache.support.errors import EgocacheError, InputError, MediaError
 from egocache.support.terminal import log
 
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)  # no other clip would fare better
@@ -98,7 +95,7 @@ def _run_pass(
     tasks = []
     for loaded in group:
         upstream = {
-            name: _open(store, parent, job.clip)
+            name: open_upstream(store, parent, job.clip)
             for name, parent in loaded.recipe.upstream.items()
             if parent.key not in in_pass
         }
@@ -111,6 +108,8 @@ def _run_pass(
         face_pass.run(tasks)
     elif isinstance(group[0].stage, AudioStage):
         audio_pass.run(tasks)
+    elif isinstance(group[0].stage, DetectionStage):
+        _detect(tasks[0], job.whole_s)
     else:
         _derive(tasks[0])
     reads_media = any("media" in loaded.recipe.reads for loaded in group)
@@ -121,13 +120,21 @@ def _run_pass(
     return [_commit(store, job, task, task.seconds + shared_s) for task in tasks]
 
 
-def _open(store: Store, recipe: Recipe, clip: Clip) -> Entry:
-    path = entry_path(store, recipe, clip)
-    try:
-        return Entry(path, recipe)
-    except DamagedError as error:
-        mark_damaged(store, path, clip.id, str(error))
-        raise DamagedError(f"its upstream stage '{recipe.stage}' is damaged ({error}). Run extract again.") from None
+def _detect(task: Task, whole_s: float | None) -> None:
+    done = 0.0
+
+    def on_time(time_s: float) -> None:
+        nonlocal done
+        share = min(time_s / whole_s, 1) if whole_s else 0
+        task.on_progress(share - done)
+        done = share
+
+    found = cast(DetectionStage, task.loaded.stage).detect(task.clip, task.upstream, on_time)
+    task.start(found.tracks)
+    for steps in found.steps:
+        task.writer.append(steps)
+    task.warnings += found.notes
+    task.on_progress(1 - done)
 
 
 def _derive(task: Task) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from egocache.cache_schema.cache import Cache
-from egocache.cache_schema.catalog import Catalog
+from egocache.cache_schema.clip import DETECTION_STAGES
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.store import Store
 from egocache.support.cluster import Cluster
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def ingest(*paths: Location, cache: Location | None = None, replace: bool = False) -> "IngestReport":
-    """Register Ego4D downloads or folders of tables. On any error the catalog stays as it was.
+    """Register Ego4D downloads, folders of tables, or plain videos. On any error the catalog stays as it was.
 
     With `replace`, a clip may take the place of a different one with the same id from another dataset.
     """
@@ -46,6 +46,8 @@ def extract(
 ) -> "ExtractReport":
     """Compute what is missing, upstream stages included, after ingesting `path` if it is given.
 
+    Where a clip lacks the boxes or utterances that these stages read, they are detected first.
+
     Args:
         stages: names, `name@key` for recipes that the cache has, or paths of Python files.
         needed_by: a head, for its inputs, or a run's folder, for the very recipes that it was trained on.
@@ -62,7 +64,8 @@ def extract(
     if path:
         log.info("%s", ingest(path, cache=store.root).describe())
     store.state()
-    return extract(store, _recipes(store, stages, needed_by, settings or {}, float32), splits, device, cluster)
+    recipes = _recipes(store, stages, needed_by, settings or {}, float32)
+    return extract(store, recipes, splits, device, cluster, _for_detection(settings or {}))
 
 
 def dry_run(
@@ -77,19 +80,16 @@ def dry_run(
     device: str = "auto",
 ) -> "Estimate":
     """What `extract` would compute, and its time and disk. The cache is left as it is."""
+    from egocache.pipeline.detection.adoption import Detectors
     from egocache.pipeline.estimate import estimate
-    from egocache.pipeline.ingest import refresh
-    from egocache.pipeline.plan import Plan
     from egocache.pipeline.scratch import scratch_copy
 
     store = Store(cache_path(cache))
     with scratch_copy(store) as scratch:
         if path:
             ingest(path, cache=scratch.root)
-        catalog = Catalog.read(scratch, scratch.state().catalog)
-        catalog.clips |= {clip.id: clip for clip in refresh(list(catalog.clips.values()))}
-        recipes = in_order(_recipes(store, stages, needed_by, settings or {}, float32))
-        return estimate(Plan.make(store, catalog, recipes, splits), scratch, device)
+        recipes = _recipes(store, stages, needed_by, settings or {}, float32)
+        return estimate(store, scratch, Detectors(store, recipes, _for_detection(settings or {})), splits, device)
 
 
 def _recipes(
@@ -119,7 +119,13 @@ def _recipes(
     moved = {f"{recipe.stage}.{key}" for recipe in in_order(fixed) for key in recipe.locations}
     fresh = [name for name in names if name not in pinned]
     unclaimed = {key: value for key, value in settings.items() if key not in moved or key.partition(".")[0] in fresh}
-    return [relocated(recipe, settings) for recipe in fixed] + resolve(fresh, unclaimed, float32)
+    detecting = sorted({key.partition(".")[0] for key in _for_detection(settings)})  # they run unasked, if need be
+    resolved = resolve(fresh + detecting, unclaimed, float32)
+    return [relocated(recipe, settings) for recipe in fixed] + resolved[: len(fresh)]
+
+
+def _for_detection(settings: Values) -> Values:
+    return {key: value for key, value in settings.items() if "." in key and key.partition(".")[0] in DETECTION_STAGES}
 
 
 def export(

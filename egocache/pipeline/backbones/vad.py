@@ -4,7 +4,7 @@ The package supplies the weights and is never imported, as that sets torch to on
 model also takes one step per call, where this one takes a whole waveform.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
@@ -35,20 +35,23 @@ class VoiceDetector:
 
     def __call__(self, waveform: Waveform) -> Probabilities:
         """16 kHz mono [samples] to [ceil(samples / 512)]."""
-        return next(self.stream([waveform])) if len(waveform) else np.zeros(0, np.float32)
+        return self.listener()(waveform) if len(waveform) else np.zeros(0, np.float32)
 
-    def stream(self, pieces: Iterable[Waveform]) -> Iterator[Probabilities]:
-        """The same for a long sound in consecutive pieces, all but the last a whole number of steps."""
+    def listener(self) -> Callable[[Waveform], Probabilities]:
+        """The same for a long sound, called on consecutive pieces: all but the last a whole number of steps."""
         context, state = torch.zeros(_CONTEXT_SAMPLES), None
-        for piece in pieces:
+
+        def hear(piece: Waveform) -> Probabilities:
+            nonlocal context, state
             with torch.inference_mode(), torch.autocast("cpu", enabled=False):
                 padded = functional.pad(torch.tensor(piece, dtype=torch.float32), (0, -len(piece) % STEP_SAMPLES))
                 samples = torch.cat([context, padded])
                 context = samples[-_CONTEXT_SAMPLES:]
                 steps = samples.unfold(0, _CONTEXT_SAMPLES + STEP_SAMPLES, STEP_SAMPLES)
                 hidden, state = self._lstm(self._encode(steps), state)
-                probabilities = self._convolve("final_conv", hidden.relu()[..., None]).sigmoid().flatten().numpy()
-            yield probabilities
+                return self._convolve("final_conv", hidden.relu()[..., None]).sigmoid().flatten().numpy()
+
+        return hear
 
     def _encode(self, steps: Tensor) -> Tensor:
         """[step, 576] to [step, 128]."""

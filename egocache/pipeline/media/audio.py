@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
 import av
@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from egocache.cache_schema.clip import Media
+from egocache.cache_schema.timing import LONGEST_CLIP_S
 from egocache.pipeline.media.container import clip_origin_s, keyframe_before_s, open_media
 
 SAMPLE_RATE_HZ = 16_000
@@ -26,6 +27,22 @@ class Sound(NamedTuple):
 
 def sounds_at(media: Media | None, windows: Iterable[range]) -> Iterator[Sound]:
     """The sound in each range of samples. The ranges come in order of their starts, and may overlap."""
+    return (sound for sound, _ in _read(media, windows))
+
+
+def whole_sound(media: Media, window_samples: int) -> Generator[Sound, None, None]:
+    """Consecutive windows, from the clip's start to its last sample."""
+    starts = range(0, LONGEST_CLIP_S * SAMPLE_RATE_HZ, window_samples)
+    for sound, is_last in _read(media, (range(start, start + window_samples) for start in starts)):
+        if is_last:
+            if length := len(np.trim_zeros(sound.heard, "b")):
+                yield Sound(sound.waveform[:length], sound.heard[:length])
+            return
+        yield sound
+
+
+def _read(media: Media | None, windows: Iterable[range]) -> Iterator[tuple[Sound, bool]]:
+    """Each window's sound, and whether the file's sound ends before the window does."""
     pieces = decode_pieces(media) if media else iter(())
     kept: deque[tuple[int, Waveform]] = deque()
     for window in windows:
@@ -40,7 +57,7 @@ def sounds_at(media: Media | None, windows: Iterable[range]) -> Iterator[Sound]:
             if first < stop:
                 sound.waveform[first - window.start : stop - window.start] = samples[first - start : stop - start]
                 sound.heard[first - window.start : stop - window.start] = True
-        yield sound
+        yield sound, not kept or _end(kept[-1]) < window.stop
 
 
 def _end(piece: tuple[int, Waveform]) -> int:

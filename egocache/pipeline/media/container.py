@@ -33,6 +33,12 @@ def open_media(media: Media) -> Iterator[InputContainer]:
         ) from None
 
 
+def stated_duration_s(media: Media) -> float:
+    """What the file says of its length: good for a progress bar, but it may be wrong, and is 0 if absent."""
+    with open_media(media) as container:
+        return media.duration_s or (container.duration or 0) / av.time_base
+
+
 def picture_stream(container: InputContainer) -> av.VideoStream | None:
     """The stream that a player would show. Cover art is not one."""
     stream = container.streams.best("video")

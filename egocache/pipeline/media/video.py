@@ -1,8 +1,9 @@
 """The pictures that a player would show at given frames of the 30 Hz grid."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -11,7 +12,7 @@ from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
 from egocache.cache_schema.clip import Media
-from egocache.cache_schema.timing import GRID_HZ
+from egocache.cache_schema.timing import GRID_HZ, LONGEST_CLIP_S
 from egocache.pipeline.media import segment
 from egocache.pipeline.media.container import clip_origin_s, keyframe_before_s, open_media, picture_stream
 from egocache.support.errors import MediaError
@@ -43,9 +44,42 @@ def pictures_at(media: Media, frames: Iterable[int]) -> Iterator[Picture | None]
             is_in_clip = media.duration_s is None or frame < round(media.duration_s * GRID_HZ)
             shown = player.shown_at(origin_s + frame / GRID_HZ + _SAMPLE_DELAY_S) if is_in_clip else None
             if shown is not None and shown is not converted:
-                rgb = reformatter.reformat(shown, format="rgb24").to_ndarray().astype(np.uint8, copy=False)
-                converted, picture = shown, np.rot90(rgb, round(shown.rotation / 90))
+                converted, picture = shown, _upright(reformatter.reformat(shown, format="rgb24"), shown)
             yield None if shown is None else picture
+
+
+class Sample(NamedTuple):
+    frame: int
+    picture: Picture
+    scale: float  # from pixels of the file's picture to pixels of this one
+
+
+def sample_pictures(media: Media, stride: int, scale_for: Callable[[int], float]) -> Generator[Sample, None, None]:
+    """Every `stride`-th frame that has a picture, to the clip's end, resized by `scale_for(shorter side)`."""
+    with open_media(media) as container:
+        stream = picture_stream(container)
+        if stream is None:
+            return
+        player = _Player(container, stream)
+        origin_s = clip_origin_s(container, media)
+        reformatter = VideoReformatter()
+        converted = None
+        for frame in range(0, round((media.duration_s or LONGEST_CLIP_S) * GRID_HZ), stride):
+            shown = player.shown_at(origin_s + frame / GRID_HZ + _SAMPLE_DELAY_S)
+            if shown is None:
+                if player.has_ended:
+                    return
+                continue
+            if shown is not converted:
+                scale = scale_for(min(shown.width, shown.height))
+                width, height = (max(round(side * scale), 1) for side in (shown.width, shown.height))
+                resized = reformatter.reformat(shown, width, height, "rgb24", interpolation="AREA")
+                converted, picture = shown, _upright(resized, shown)
+            yield Sample(frame, picture, scale)
+
+
+def _upright(rgb: av.VideoFrame, decoded: av.VideoFrame) -> Picture:
+    return np.rot90(rgb.to_ndarray().astype(np.uint8, copy=False), round(decoded.rotation / 90))
 
 
 class _Player:
@@ -59,6 +93,10 @@ class _Player:
         if self._next is None:
             raise MediaError(f"{container.name} has no picture that can be decoded. Copy or download it again.")
         self._first_s = self._next_s
+
+    @property
+    def has_ended(self) -> bool:
+        return self._next is None
 
     def shown_at(self, timestamp_s: float) -> av.VideoFrame | None:
         if self._may_seek and timestamp_s > self._next_s + _SMALLEST_JUMP_S:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from egocache.cache_schema.annotations import Boxes, Utterance
+from egocache.cache_schema.recipe import Facet
+
+WEARER = "wearer"  # the wearer's speaker id in detected speech, unless the clip names one
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class SourceClip:
     utterances: list[Utterance]  # no span twice, each with 0 <= start < end; the wearer's have no label
     faces: Boxes = field(default_factory=Boxes.of)
     bodies: Boxes = field(default_factory=Boxes.of)
+    detectable: tuple[Facet, ...] = ()  # of faces and spans, those that are left to detection
 
 
 @dataclass(frozen=True)

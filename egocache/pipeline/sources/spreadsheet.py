@@ -23,6 +23,7 @@ import pandas as pd
 
 from egocache.pipeline.sources.spreadsheet_numbers import NumberReader
 from egocache.support.errors import InputError
+from egocache.support.files import unguarded
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 50
@@ -90,7 +91,7 @@ def read_sheet(path: Path, columns: Columns, dropped: Counter[str]) -> Sheet:
             raise _row_error(path, row, f"{problem} Put double quotes around a cell that has {delimiter!r}.")
         cells += [""] * (len(header) - len(cells))  # some programs leave off empty cells at the end
         for name, column in texts.items():
-            cell = cells[positions[name]].strip()
+            cell = unguarded(cells[positions[name]].strip())
             if name not in columns.verbatim:
                 cell = unicodedata.normalize("NFC", cell)  # ids that look equal are equal
             column.append(sys.intern(cell))  # ids repeat millions of times

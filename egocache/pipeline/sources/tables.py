@@ -11,8 +11,9 @@ from pathlib import Path
 import pandas as pd
 
 from egocache.cache_schema.annotations import Boxes, Span, Utterance
+from egocache.cache_schema.recipe import Facet
 from egocache.cache_schema.timing import LONGEST_CLIP_S, to_ms
-from egocache.pipeline.sources.base import MediaRef, Reading, SourceClip
+from egocache.pipeline.sources.base import WEARER, MediaRef, Reading, SourceClip
 from egocache.pipeline.sources.spreadsheet import Columns, Sheet, read_sheet
 from egocache.support.errors import InputError
 
@@ -25,43 +26,54 @@ UTTERANCE_COLUMNS = Columns(
 )
 BOX_COLUMNS = Columns(("clip", "person", "time", *XYWH), optional={"kind": "face"}, numeric=("time", *XYWH))
 
-REQUIRED_FILES = ("clips.csv", "utterances.csv")
+MAIN_FILES = ("clips.csv", "utterances.csv")
 SPLIT_SYNONYMS = {"valid": "val", "validation": "val"}
 MOST_PIXELS = 100_000
 
 
 def recognises(path: Path) -> bool:
-    """One of the required files is enough, so that `read` can name the other."""
+    """One of the main files is enough, so that `read` can name the other."""
     is_candidate = path.is_dir() or (path.is_file() and path.suffix.lower() == ".csv")
-    return is_candidate and not _csv_files(_folder(path)).keys().isdisjoint(REQUIRED_FILES)
+    return is_candidate and not _csv_files(_folder(path)).keys().isdisjoint(MAIN_FILES)
 
 
 def read(path: Path) -> Reading:
     """The tables in a folder, given the folder or one of them."""
     folder = _folder(path)
     files = _csv_files(folder)
-    for name in REQUIRED_FILES:
-        if name not in files:
-            raise InputError(f"{folder / name} is absent. Tables need {' and '.join(REQUIRED_FILES)}.")
+    if "clips.csv" not in files:
+        raise InputError(f"{folder / 'clips.csv'} is absent. Tables need {' and '.join(MAIN_FILES)}.")
 
     dropped: Counter[str] = Counter()
     clips = _clips(files["clips.csv"], dropped)
     wearers = dict(zip(clips["clip"], clips["wearer"], strict=True))
-    utterances = _utterances(files["utterances.csv"], wearers, dropped)
+    if "utterances.csv" not in files and not clips["media"].any():
+        raise InputError(f"{folder / 'utterances.csv'} is absent. Add it, or give the clips media to find speech in.")
+    utterances = _utterances(files["utterances.csv"], wearers, dropped) if "utterances.csv" in files else {}
     boxes = _boxes(files["boxes.csv"], list(wearers), dropped) if "boxes.csv" in files else {}
     no_boxes = Boxes.of()
+    # Where faces are given at all, an annotated clip without any is one in which none can be seen.
+    gives_faces = "boxes.csv" in files and {kind for _, kind in boxes} != {"body"}
+
+    def left_open(clip: str) -> tuple[Facet, ...]:
+        if clip in utterances:
+            return () if gives_faces else ("faces",)
+        return ("spans",) if (clip, "face") in boxes else ("faces", "spans")
+
     source_clips = [
         SourceClip(
             id=row["clip"],
             split=row["split"],
             group=row["group"],
-            wearer=row["wearer"],
+            wearer=row["wearer"] or (WEARER if "spans" in detectable else ""),
             media=MediaRef(folder / row["media"]) if row["media"] else None,
             utterances=utterances.get(row["clip"], []),
             faces=boxes.get((row["clip"], "face"), no_boxes),
             bodies=boxes.get((row["clip"], "body"), no_boxes),
+            detectable=detectable,
         )
         for row in clips.sort_values("clip").to_dict("records")
+        for detectable in [left_open(row["clip"]) if row["media"] else ()]
     ]
     return Reading(folder, source_clips, +dropped)  # "+" removes the reasons whose count is 0
 

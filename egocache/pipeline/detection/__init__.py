@@ -1,0 +1,1 @@
+"""Finding faces, speech and speakers in clips that come without boxes or utterances."""

@@ -1,0 +1,52 @@
+"""Faces anywhere in a picture, with MTCNN (Zhang et al., 2016), on few and small pictures for speed."""
+
+from collections.abc import Generator, Iterator
+from itertools import groupby, islice
+
+import numpy as np
+from facenet_pytorch import MTCNN
+
+from egocache.cache_schema.clip import Media
+from egocache.cache_schema.sealed import Array
+from egocache.pipeline.backbones.runtime import Runtime
+from egocache.pipeline.media.video import Picture, Sample, sample_pictures
+from egocache.support.prefetch import prefetched
+
+SMALLEST_FACE_PX = 20  # pictures are shrunk until the smallest wanted face has this size
+_DEFAULT_SHARE = 1 / 18  # of the picture's shorter side: 60 px in 1080p
+_BATCH_PICTURES = 8
+
+
+class FaceFinder:
+    def __init__(self, runtime: Runtime, min_size_px: int) -> None:
+        self._mtcnn = MTCNN(min_face_size=SMALLEST_FACE_PX, device=runtime.device).eval()
+        self._runtime, self._min_size_px = runtime, min_size_px
+
+    def scan(self, media: Media, stride: int) -> Iterator[tuple[Sample, Array]]:
+        """Each sampled picture with its faces [n, 5]: x, y, width and height in that picture, and confidence."""
+        for batch in prefetched(self._batches(media, stride)):
+            distinct = {id(sample.picture): sample.picture for sample in batch}  # slow video repeats its pictures
+            found = dict(zip(distinct, self._find(list(distinct.values())), strict=True))
+            yield from ((sample, found[id(sample.picture)]) for sample in batch)
+
+    def _batches(self, media: Media, stride: int) -> Generator[list[Sample], None, None]:
+        samples = sample_pictures(media, stride, self._scale_for)
+        for _, alike in groupby(samples, lambda sample: sample.picture.shape):
+            while batch := list(islice(alike, _BATCH_PICTURES)):
+                yield batch
+
+    def _scale_for(self, shorter_side_px: int) -> float:
+        return min(SMALLEST_FACE_PX / (self._min_size_px or shorter_side_px * _DEFAULT_SHARE), 1)
+
+    def _find(self, pictures: list[Picture]) -> list[Array]:
+        faces = [np.zeros((0, 5))] * len(pictures)
+        if min(pictures[0].shape[:2]) <= SMALLEST_FACE_PX:  # MTCNN raises on these
+            return faces
+        with self._runtime.inference():
+            detections = zip(*self._mtcnn.detect(np.stack(pictures)), strict=True)
+        for index, (corners, confidence) in enumerate(detections):
+            if corners is not None:
+                rows = np.column_stack([corners, confidence]).astype(np.float64)
+                rows[:, 2:4] -= rows[:, :2]
+                faces[index] = rows[rows[:, 2:4].min(axis=1) >= 1]
+        return faces

@@ -1,0 +1,112 @@
+"""Who speaks when: a face whose mouth moves with the sound, else the wearer if it is loud, else someone unseen."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from egocache.cache_schema.annotations import Span
+from egocache.cache_schema.sealed import Array
+from egocache.pipeline.detection.evidence import CONVINCING, Evidence, LipMotion
+from egocache.pipeline.detection.speech import LONGEST_STEPS, STEP_MS, Flags, Voice, runs_of, steps_in
+
+UNSEEN = "unseen"
+
+_OUT_OF_SIGHT = -0.05  # evidence per step. A speaker who is lost for a moment is still the speaker.
+
+# Costs, in steps' worth of evidence.
+_SWITCH, _SWITCH_AT_BREAK = 12.0, 2.0
+_BREAK_S = 0.15
+
+
+class Turn(NamedTuple):
+    speaker: str
+    steps: range
+    voice: int  # the step at which this stretch of one voice began
+
+
+def find_turns(voice: Voice, voiced: Flags, runs: Sequence[range], lips: Mapping[str, LipMotion]) -> Iterator[Turn]:
+    """Stretches of one voice and one speaker, in order. Each begins and ends with a voiced step."""
+    evidence = Evidence(voice, lips, runs, _OUT_OF_SIGHT)
+    for run in runs:
+        changes = sorted({run.start, *voice.changes(run, voiced)})
+        by_face = evidence.during(run)
+        switch_costs = np.full(len(run), _SWITCH)
+        switch_costs[np.array(changes) - run.start] = _SWITCH_AT_BREAK
+        for pause in runs_of(~voiced[run]):
+            if len(pause) >= steps_in(_BREAK_S):
+                switch_costs[pause] = _SWITCH_AT_BREAK
+        path = _best_path(np.column_stack([np.zeros(len(run)), *by_face.values()]), switch_costs)
+        names = [UNSEEN, *by_face]
+        for start, stop in pairwise([*changes, run.stop]):
+            for state, steps in groupby(range(start, stop), lambda step: path[step - run.start]):  # noqa: B023
+                if heard := [step for step in steps if voiced[step]]:
+                    yield Turn(names[state], range(heard[0], heard[-1] + 1), start)
+
+
+def _best_path(scores: Array, switch_costs: Array) -> Array:
+    """Viterbi over [step, state]. State 0 is the unseen speaker; any other costs something to name."""
+    states = np.arange(scores.shape[1])
+    naming = np.where(states > 0, CONVINCING, 0)
+    totals, sources = -naming, np.empty(scores.shape, np.int32)
+    for step, (score, cost) in enumerate(zip(scores, switch_costs, strict=True)):
+        switched = totals.max() - cost - naming
+        sources[step] = np.where(switched > totals, totals.argmax(), states)
+        totals = np.maximum(totals, switched) + score
+    path = np.full(len(scores), totals.argmax())
+    for step in range(len(scores) - 1, 0, -1):
+        path[step - 1] = sources[step, path[step]]
+    return path
+
+
+def mark_wearer(turns: list[Turn], voice: Voice, wearer: str, margin_db: float) -> list[Turn]:
+    """Unseen turns become the wearer's if they are louder than other people's by the margin.
+
+    Others are the faces that speak or, without any, the quieter of the two groups into which the turns fall best.
+    """
+    levels_db = np.array([np.quantile(voice.level_db[turn.steps], 0.8) for turn in turns])
+    lengths = np.array([len(turn.steps) for turn in turns])
+    is_seen = np.array([turn.speaker != UNSEEN for turn in turns])
+    if is_seen.any():
+        threshold_db = np.average(levels_db[is_seen], weights=lengths[is_seen]) + margin_db
+    else:
+        threshold_db = _between_groups(levels_db, lengths, margin_db)
+    return [
+        turn._replace(speaker=wearer) if turn.speaker == UNSEEN and level_db >= threshold_db else turn
+        for turn, level_db in zip(turns, levels_db, strict=True)
+    ]
+
+
+def _between_groups(levels_db: Array, weights: Array, margin_db: float) -> float:
+    """Otsu's threshold; infinite if the two groups' means are within the margin."""
+    if len(levels_db) < 2:
+        return np.inf
+    order = levels_db.argsort()
+    weight, total = np.cumsum(weights[order]), np.cumsum((weights * levels_db)[order])
+    quiet_db, loud_db = total[:-1] / weight[:-1], (total[-1] - total[:-1]) / (weight[-1] - weight[:-1])
+    best = (weight[:-1] * (weight[-1] - weight[:-1]) * (loud_db - quiet_db) ** 2).argmax()
+    return (quiet_db[best] + loud_db[best]) / 2 if loud_db[best] - quiet_db[best] >= margin_db else np.inf
+
+
+def join(turns: list[Turn], max_pause_s: float) -> list[Turn]:
+    """One turn for each speaker's unbroken speech. Unseen people share a name, so there a new voice is a new turn."""
+    joined: list[Turn] = []
+    for turn in turns:
+        last = joined[-1] if joined else None
+        is_same = last and last.speaker == turn.speaker and (turn.speaker != UNSEEN or last.voice == turn.voice)
+        is_close = last and turn.steps.start - last.steps.stop <= steps_in(max_pause_s)
+        if last and is_same and is_close and turn.steps.stop - last.steps.start <= LONGEST_STEPS:
+            joined[-1] = last._replace(steps=range(last.steps.start, turn.steps.stop))
+        else:
+            joined.append(turn)
+    return joined
+
+
+def spans_of(turns: Sequence[Turn]) -> list[Span]:
+    """Each begins a step early where there is room, since speech is detected a little late."""
+    ends = [0, *(turn.steps.stop for turn in turns)]
+    return [
+        Span(turn.speaker, max(turn.steps.start - 1, earlier_end) * STEP_MS, turn.steps.stop * STEP_MS)
+        for turn, earlier_end in zip(turns, ends, strict=False)
+    ]

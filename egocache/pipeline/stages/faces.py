@@ -1,0 +1,63 @@
+"""Finds and tracks the faces in a clip that has no boxes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import Field
+
+from egocache.cache_schema.annotations import MAX_GAP_S
+from egocache.cache_schema.entry import Entry, Steps
+from egocache.cache_schema.recipe import Column
+from egocache.cache_schema.timing import GRID_HZ
+from egocache.pipeline.bundled import mtcnn_files
+from egocache.pipeline.clip_data import ClipData
+from egocache.pipeline.detection.stage import BOX_COLUMNS, Detection, DetectionStage, OnTime
+from egocache.support import settings
+
+if TYPE_CHECKING:
+    from egocache.pipeline.backbones.runtime import Runtime
+
+
+class Faces(DetectionStage):
+    class Settings(settings.Settings):
+        min_size_px: int = Field(0, ge=0, description="The smallest face to seek; 0 is 1/18 of the shorter side")
+        frame_stride: int = Field(3, ge=1, le=int(MAX_GAP_S * GRID_HZ), description="Search one frame in this many")
+        max_unseen_s: float = Field(2, ge=MAX_GAP_S, le=60, description="A track outlasts this long out of sight")
+
+    @property
+    def rate_hz(self) -> float:  # type: ignore[override]
+        return GRID_HZ / self.settings.frame_stride
+
+    def files(self) -> dict[str, Path]:
+        return mtcnn_files()
+
+    def columns(self) -> dict[str, Column]:
+        return BOX_COLUMNS
+
+    def load(self, runtime: "Runtime") -> None:
+        from egocache.pipeline.detection.face_finder import FaceFinder
+
+        self._finder = FaceFinder(runtime, self.settings.min_size_px)
+
+    def detect(self, clip: ClipData, upstream: Mapping[str, Entry], on_time: OnTime) -> Detection:
+        from egocache.pipeline.detection.tracking import Tracker
+
+        tracker, has_picture = Tracker(self.settings.max_unseen_s), False
+        for sample, faces in self._finder.scan(clip.media, self.settings.frame_stride) if clip.media else ():
+            tracker.add(sample, faces)
+            has_picture = True
+            on_time(sample.frame / GRID_HZ)
+        tracks = tracker.finish()
+        steps = (
+            Steps(
+                track=np.full(len(rows), index),
+                time_s=rows[:, 0].astype(np.float64) / GRID_HZ,
+                present=np.ones(len(rows), dtype=bool),
+                columns={"values": rows[:, 1:5], "confidence": rows[:, 5]},
+            )
+            for index, rows in enumerate(tracks)
+        )
+        notes = [] if tracks else ["no face was found" if has_picture else "it has no picture, so no faces"]
+        return Detection([f"face{index + 1}" for index in range(len(tracks))], steps, notes)
