@@ -23,14 +23,14 @@ class Classifier(nn.Module):
         self._tokenizer = tokenizer
         self.encoder = RobertaEncoder(
             start.files()["weights"],
-            tokenizer.mark_spellings,
+            tokenizer,
             num_hidden_layers=min(settings.layers, start.config["num_hidden_layers"]),
             hidden_dropout_prob=settings.dropout,
             attention_probs_dropout_prob=settings.dropout,
         )
         config, embeddings = self.encoder.model.config, self.encoder.model.embeddings
         self._words = embeddings.word_embeddings = _LearnedMarks(
-            embeddings.word_embeddings, [*tokenizer.mark_spellings]
+            embeddings.word_embeddings, [*tokenizer.mark_ids.values()]
         )
         # RoBERTa has one token type. A copy for each role leaves its output as it was until training begins.
         config.type_vocab_size = len(Role) if settings.with_roles else 1
@@ -49,7 +49,7 @@ class Classifier(nn.Module):
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
-    def new_parameters(self) -> set[nn.Parameter]:
+    def new_parameters(self) -> set[Tensor]:
         return {self._words.shift.weight, self._roles.weight, *self.output.parameters()}
 
     def assign(self, tensors: Mapping[str, Tensor]) -> None:

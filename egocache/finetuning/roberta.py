@@ -33,6 +33,7 @@ from egocache.support.settings import as_options
 from egocache.support.terminal import log
 
 _PLAN = "finetune.json"
+_CHECKPOINT = "checkpoint.safetensors"
 
 
 def finetune_roberta(cache: Cache, out: Path, given: Mapping[str, object], seed: int, device: str) -> FineTuned:
@@ -50,7 +51,7 @@ def finetune_roberta(cache: Cache, out: Path, given: Mapping[str, object], seed:
             "in the train split, and ingest again."
         )
 
-    start = Roberta(RobertaSettings(model=settings.model))
+    start = Roberta(RobertaSettings.model_validate({"model": settings.model}))
     start.check_length(settings.max_tokens)
     seen_clips = sorted({example.clip for example in examples})
     seen = Seen.of([cache.clip(clip) for clip in seen_clips])
@@ -74,10 +75,10 @@ def finetune_roberta(cache: Cache, out: Path, given: Mapping[str, object], seed:
             log.info("Fine-tuning on %d utterances, tuning on %d, into %s", *map(len, parts), out)
             torch.manual_seed(seed)
             model = Classifier(start, settings, tokenizer)
-            history = Trainer(model, settings, torch_device).fit(training, tuning, out / "checkpoint.safetensors", seed)
+            history = Trainer(model, settings, torch_device).fit(training, tuning, out / _CHECKPOINT, seed)
             write_json(out / _PLAN, {"plan": plan, "history": history})
             model.save(out, FineTuning(settings.context, {"transcript": transcript.key}, seen))
-        (out / "checkpoint.safetensors").unlink(missing_ok=True)
+        (out / _CHECKPOINT).unlink(missing_ok=True)
 
     best = best_record(history)
     options = as_options({"roberta.model": out} | _unusual_settings(transcript))
@@ -96,7 +97,7 @@ def _transcript(cache: Cache, clips: list[str], device: str) -> Recipe:
 
 
 def _unusual_settings(transcript: Recipe) -> dict[str, object]:
-    defaults = Transcript.Settings().model_dump(mode="json")
+    defaults = Transcript.Settings.model_validate({}).model_dump(mode="json")
     settings = transcript.settings | transcript.locations
     return {f"transcript.{key}": value for key, value in settings.items() if value != defaults.get(key)}
 
@@ -134,6 +135,8 @@ def _claim(out: Path, plan: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:
                 raise InputError(f"{out / _PLAN} is damaged. Restore it, or choose another --out.") from None
             if differing:
                 raise InputError(f"{out} was begun with other {', '.join(differing)}. Choose another --out.")
+            for partial in out.glob(".*.partial"):  # a checkpoint that a kill cut short
+                partial.unlink()
             yield history
     except Timeout:
         raise InputError(f"Another process is fine-tuning into {out}. Choose another --out.") from None

@@ -47,7 +47,7 @@ class Dialogue:
     def of(cls, transcript: Entry, wearer: str) -> "Dialogue":
         steps = transcript.read(transcript.rows_in_order, ["values"])
         spans = [transcript.tracks[track] for track in steps.track]
-        return cls(dict(zip(spans, steps.columns["values"].tolist(), strict=True)), wearer)  # type: ignore[arg-type]
+        return cls(dict(zip(spans, steps.columns["values"].tolist(), strict=True)), wearer)
 
     def turns(self, current: Span, context_s: float) -> list[Turn]:
         """Every other utterance that reaches into the window, in order of their starts, and then the current one.

@@ -33,15 +33,14 @@ class ContextTokenizer:
             self._first_id, self._last_id = self.tokenizer.encode("").ids
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
+        known = self.tokenizer.get_added_tokens_decoder()
         self.tokenizer.add_special_tokens(list(MARKS))
+        self.mark_ids = {mark: self._ids_of(mark)[0] for mark in MARKS}
+        # For the id of each mark that the model lacks, the pretrained tokens that its embedding is made from.
+        self.new_marks = {id_: self._ids_of(MARKS[mark]) for mark, id_ in self.mark_ids.items() if id_ not in known}
         self.tokenizer.encode_special_tokens = True  # "[EA]" or "</s>" in someone's text is spelled out
         self._settings, self._with_roles = settings, with_roles
         self._spell = functools.lru_cache(maxsize=1 << 16)(self._ids_of)
-
-    @property
-    def mark_spellings(self) -> dict[int, list[int]]:
-        """For each mark's id, the pretrained tokens that its embedding starts from."""
-        return {self.tokenizer.token_to_id(mark): self._ids_of(text) for mark, text in MARKS.items()}
 
     def __call__(self, turns: Sequence[Turn]) -> Context:
         """Filled from the newest word backwards, while there is room. A turn that is cut keeps its mark."""
@@ -78,7 +77,7 @@ class ContextTokenizer:
         return words, room >= 0
 
     def _marks(self, role: Role, *marks: str) -> list[_Word]:
-        return [_Word(mark, [self.tokenizer.token_to_id(mark)], role) for mark in marks if self._settings.tokens]
+        return [_Word(mark, [self.mark_ids[mark]], role) for mark in marks if self._settings.tokens]
 
     def _ids_of(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False).ids

@@ -1,6 +1,6 @@
 """RoBERTa's last hidden state at the first token, which is what its classification head reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +10,25 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from egocache.pipeline.backbones.context_tokens import Context
+from egocache.pipeline.backbones.context_tokens import Context, ContextTokenizer
 from egocache.pipeline.backbones.pretrained import load_pretrained
+from egocache.support.errors import InputError
 
 
 class RobertaEncoder(nn.Module):
-    def __init__(self, weights: Path, mark_spellings: Mapping[int, list[int]], **config: object) -> None:
-        """Marks that the model has no embedding for get the mean of their spelling's. `config` overrides its own."""
+    def __init__(self, weights: Path, tokenizer: ContextTokenizer, **config: Any) -> None:
+        """`config` overrides the model's own."""
         super().__init__()
         self.model = load_pretrained(transformers.RobertaModel, weights, add_pooling_layer=False, **config)
-        table = self.model.embeddings.word_embeddings.weight.detach()
-        added = [table[mark_spellings[mark]].mean(0, keepdim=True) for mark in mark_spellings if mark >= len(table)]
-        self.model.embeddings.word_embeddings = nn.Embedding.from_pretrained(torch.cat([table, *added]))
-        self.model.config.vocab_size = len(table) + len(added)
+        known_count = tokenizer.tokenizer.get_vocab_size() - len(tokenizer.new_marks)
+        table = self.model.embeddings.word_embeddings.weight.detach()[:known_count]
+        if len(table) < known_count:
+            raise InputError(f"{weights} has fewer words than the tokenizer.json beside it. Name a whole model.")
+        table = torch.cat(
+            [table, *(table[ids].mean(0, keepdim=True) for _, ids in sorted(tokenizer.new_marks.items()))]
+        )
+        self.model.embeddings.word_embeddings = nn.Embedding.from_pretrained(table)
+        self.model.config.vocab_size = len(table)
 
     def forward(self, contexts: Sequence[Context]) -> Tensor:
         """[context, width]."""

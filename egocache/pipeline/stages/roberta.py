@@ -1,7 +1,7 @@
 """RoBERTa on the dialogue that leads up to each utterance: SICNet's conversational context (section 2.1)."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -50,7 +50,7 @@ class Roberta(DerivedStage):
         self._given = settings
 
     @cached_property
-    def settings(self) -> RobertaSettings:  # type: ignore[override]
+    def settings(self) -> RobertaSettings:
         """Fine-tuned weights bring the context settings that they were trained with, and accept no others."""
         fixed = self._fine_tuning.settings if self._fine_tuning else {}
         for key in sorted(fixed.keys() & self._given.model_fields_set):
@@ -76,7 +76,7 @@ class Roberta(DerivedStage):
             raise InputError(f"'{self._given.model}' takes at most {most} tokens. Lower max_tokens to that.")
 
     def fitted_on(self) -> Seen | None:
-        return self._fine_tuning and self._fine_tuning.seen
+        return self._fine_tuning.seen if self._fine_tuning else None
 
     def files(self) -> dict[str, Path]:
         names = {"config": "config.json", "tokenizer": "tokenizer.json", "weights": "model.safetensors"}
@@ -92,14 +92,14 @@ class Roberta(DerivedStage):
         files = self.files()
         with_roles = self._fine_tuning is not None and self.config["type_vocab_size"] == len(Role)
         self._tokenize = ContextTokenizer(files["tokenizer"], self.settings, with_roles)
-        self._encoder = runtime.prepare(RobertaEncoder(files["weights"], self._tokenize.mark_spellings))
+        self._encoder = runtime.prepare(RobertaEncoder(files["weights"], self._tokenize))
         self._runtime = runtime
         self._features: dict[Context, Array] = {}
-        self._has_warned = False
+        self._warn_once = cache(log.warning)
 
     def compute(self, clip: ClipData, upstream: Mapping[str, Entry]) -> Iterator[Steps]:
         """The wearer's own utterances are masked, as is a context with neither words nor marks."""
-        self._compare_transcripts(upstream["transcript"])
+        self._check_transcript(upstream["transcript"])
         dialogue, spans = Dialogue.of(upstream["transcript"], clip.wearer), clip.spans
         contexts = {
             track: context
@@ -127,11 +127,12 @@ class Roberta(DerivedStage):
 
         self._runtime.in_batches(len(new), encode)
 
-    def _compare_transcripts(self, transcript: Entry) -> None:
-        trained_on = self._fine_tuning and self._fine_tuning.upstream.get("transcript")
-        if trained_on and trained_on != transcript.recipe.key and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "%s was fine-tuned on transcript@%s, and now reads %s. Their settings differ.",
-                *(self.settings.model, trained_on[:8], transcript.recipe.name),
+    def _check_transcript(self, transcript: Entry) -> None:
+        if len(transcript) and not transcript.present_count(transcript.rows_in_order):
+            self._warn_once("Some clips have neither sound nor text, so `roberta` sees only who spoke in them.")
+        trained_on = self._fine_tuning.upstream.get("transcript") if self._fine_tuning else None
+        if trained_on and trained_on != transcript.recipe.key:
+            self._warn_once(
+                f"{self.settings.model} was fine-tuned on transcript@{trained_on[:8]}, and now reads "
+                f"{transcript.recipe.name}, which has other settings."
             )

@@ -56,7 +56,7 @@ class Transcript(UtteranceStage):
     def __init__(self, settings: TranscriptSettings) -> None:
         self._listens = settings.source != "dataset"
         # Without Whisper, its settings must not make another recipe.
-        super().__init__(settings if self._listens else TranscriptSettings(source="dataset"))
+        super().__init__(settings if self._listens else self.Settings.model_validate({"source": "dataset"}))
         self.reads: tuple[Facet, ...] = ("media", "spans", "text") if self._listens else ("spans", "text")
 
     def files(self) -> dict[str, Path]:
