@@ -96,7 +96,7 @@ def _head(name: str) -> Plugin:
             for key, info in sorted(fields.items(), key=lambda item: (item[0] not in roles, item[0] in common))
         ]
         inputs = [f"{each.name}={each.default or '?'}" for each in settings if each.name in roles]
-        if not any(info.is_required() for info in fields.values()) and kind.Settings().turn_count():
+        if not any(info.is_required() for info in fields.values()) and kind.Settings.parse({}, name).turn_count():
             inputs.append("turns")
     return Plugin(name, _provider(HEADS, name), _summary(kind), inputs, settings)
 

@@ -1,7 +1,7 @@
-"""A small cache of synthetic features in the built-in stages' layouts. It needs no media and no backbone."""
+"""A small cache of synthetic features in the built-in stages' layouts. It needs no backbone."""
 
 import numpy as np
-from support import write_tables
+from support import write_tables, write_video
 
 import egocache
 from egocache.cache_schema.coverage import entry_path
@@ -39,9 +39,13 @@ TURNS = [
 ]
 
 
-def build(folder, splits=("train", "train", "train", "val"), turns=TURNS, stages=LAYOUTS):
+def build(folder, splits=("train", "train", "train", "val"), turns=TURNS, stages=LAYOUTS, with_sound=False):
     """Makes `folder/data` and `folder/cache`. Positives' values are higher, so heads can learn them."""
     clips = [{"clip": f"clip{index}", "split": split, "wearer": "me"} for index, split in enumerate(splits)]
+    for index, clip in enumerate(clips if with_sound else ()):
+        clip["media"] = f"{index}.wav"
+        noise = np.random.default_rng(index).normal(0, 0.1, 9 * 16000)
+        write_video(folder / "data" / clip["media"], [], [(0, noise)], rate_hz=16000)
     fields = "speaker", "start", "end", "label"
     rows = [{"clip": c["clip"], "text": "Hi.", **dict(zip(fields, t, strict=True))} for c in clips for t in turns]
     egocache.ingest(write_tables(folder / "data", clips, rows), cache=folder / "cache")

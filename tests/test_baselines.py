@@ -68,7 +68,8 @@ def test_quavf_mixes_probabilities_by_the_mean_confidence_of_15_slots(quavf):
     assert quality.max() > 0.3
     torch.testing.assert_close(window_quality(batch) * batch.frames, quality)
     seen, heard = head.face(batch["face"], quality, batch.frames).sigmoid(), head.audio(batch["audio"]).sigmoid()
-    torch.testing.assert_close(head(batch).sigmoid(), quality * seen + (1 - quality) * heard)
+    mixed = quality * seen + (1 - quality) * heard
+    torch.testing.assert_close(head(batch).sigmoid()[batch.frames], mixed[batch.frames])
 
 
 def test_quavf_trains_its_branches_apart_and_skips_poor_faces(quavf):

@@ -18,7 +18,7 @@ from egocache.cache_schema.annotations import Span, utterance_id
 from egocache.cache_schema.cache import Cache, describe_gaps
 from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.entry import Entry, Rows
-from egocache.cache_schema.recipe import Facet, Recipe
+from egocache.cache_schema.recipe import Column, Facet, Recipe
 from egocache.cache_schema.sealed import TEXT
 from egocache.support.errors import InputError, NotExtractedError
 from egocache.support.files import sync
@@ -81,6 +81,10 @@ def is_export(path: Path) -> bool:
         return False
 
 
+def step_columns(recipe: Recipe) -> dict[str, Column]:
+    return recipe.columns | {"time": Column("float64"), "present": Column("bool")}
+
+
 def known_facets(clip: Clip) -> dict[Facet, str]:
     """The digests by which an import checks that a clip is the same. Lacking its video or boxes is no change."""
     unknown = () if clip.media and clip.media.digest else ("media", "framing")
@@ -141,12 +145,10 @@ def _write_stage(group: h5py.Group, cache: Cache, recipe: Recipe, clips: list[Cl
     """Steps go in order of clip, track and time, so an utterance's are one slice. Yields after each clip."""
     group.attrs["recipe"] = msgspec.json.encode(recipe).decode()
     entries = [cache.entry(recipe, clip.id) for clip in clips]
-    layout = {"time": ("float64", ()), "present": ("bool", ())}
-    layout |= {name: (column.dtype, column.shape) for name, column in recipe.columns.items()}
     step_count = sum(map(len, entries))
     arrays = {
-        name: group.create_dataset(f"steps/{name}", (step_count, *shape), _stored_type(dtype))
-        for name, (dtype, shape) in layout.items()
+        name: group.create_dataset(f"steps/{name}", (step_count, *column.shape), _stored_type(column.dtype))
+        for name, column in step_columns(recipe).items()
     }
     tracks: list[tuple[object, ...]] = []
     slices: list[tuple[int, int]] = []

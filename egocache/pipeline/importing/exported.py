@@ -16,7 +16,7 @@ from egocache.cache_schema.annotations import Span, Utterance
 from egocache.cache_schema.catalog import Catalog
 from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.entry import Steps
-from egocache.cache_schema.hdf5 import FORMAT, FORMAT_ATTRIBUTE, PIECE_STEPS, known_facets
+from egocache.cache_schema.hdf5 import FORMAT, FORMAT_ATTRIBUTE, PIECE_STEPS, known_facets, step_columns
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.sealed import TEXT
 from egocache.pipeline.importing.arrays import open_dataset
@@ -55,10 +55,9 @@ class ExportedStage:
         )
 
     def _read_index(self, file: h5py.File, group: h5py.Group, recipe: Recipe) -> None:
-        layout = {name: (column.dtype, column.shape) for name, column in recipe.columns.items()}
+        layout = {name: (column.dtype, column.shape) for name, column in step_columns(recipe).items()}
         if "values" not in layout or not all(name.isidentifier() for name in layout):  # they become folders
             raise ValueError(f"its columns are named {list(layout)}")
-        layout |= {"time": ("float64", ()), "present": ("bool", ())}
         self._arrays = {name: open_dataset(group, f"steps/{name}") for name in layout}
         step_count = len(self._arrays["time"])
         for name, (dtype, shape) in layout.items():
