@@ -1,6 +1,6 @@
 # Table 2 of the SICNet paper: the conversational branch, the visual one, and both.
 head: sicnet
-settings: {preset: paper}
+settings: {preset: paper, text: "roberta@context_s=10,tokens=true,transcript.source=whisper"}
 seeds: [0, 1, 2]
 rows:
   - {name: Conversation only, settings: {visual: false}, published: {map: 67.17}}
