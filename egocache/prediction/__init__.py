@@ -1,0 +1,141 @@
+"""A run applied to one video: who spoke when, and whether to the wearer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from egocache.cache_schema.cache import Cache
+from egocache.cache_schema.catalog import read_boxes
+from egocache.cache_schema.clip import Clip
+from egocache.cache_schema.dataset import Example
+from egocache.cache_schema.store import Store
+from egocache.heads.head import dataset_for
+from egocache.heads.run import Run
+from egocache.heads.scorer import Scorer
+from egocache.pipeline.extract import extract
+from egocache.pipeline.ingest import ingest
+from egocache.prediction import rendering
+from egocache.prediction.annotator import Annotator
+from egocache.prediction.verdicts import SIGNATURES, Verdict, clock, write_verdicts
+from egocache.reporting import refuse_foreign
+from egocache.reporting.clips import Presence, texts_of
+from egocache.reporting.pictures import FaceRecipes
+from egocache.support.digests import remembered_digest
+from egocache.support.errors import EgocacheError, InputError
+from egocache.support.hardware import choose_device
+from egocache.support.terminal import log
+
+_MOST_DESCRIBED = 20
+
+
+@dataclass(frozen=True)
+class Prediction:
+    run: str
+    video: str
+    cache: str  # where its faces, speech and features are kept
+    utterances: list[Verdict]
+    files: list[str]
+    warnings: list[str]
+
+    def describe(self) -> str:
+        lines = [f"{clock(v.start)} to {clock(v.end)}  {v.summary}" for v in self.utterances[:_MOST_DESCRIBED]]
+        if len(self.utterances) > _MOST_DESCRIBED:
+            lines.append(f"and {len(self.utterances) - _MOST_DESCRIBED:,} more")
+        verdicts = [verdict.to_wearer for verdict in self.utterances]
+        counts = (
+            f"{verdicts.count(True):,} to the wearer, {verdicts.count(False):,} not, {verdicts.count(None):,} by them"
+        )
+        lines.append(f"Utterances: {counts}." if verdicts else f"{self.video} has no speech to score.")
+        return "\n".join([*lines, f"Wrote {', '.join(self.files)}.", f"Its features are kept in {self.cache}."])
+
+
+def predict(
+    run: Path,
+    video: Path,
+    *,
+    out: Path | None,
+    render: Path | None,
+    settings: Mapping[str, object],
+    cache: Path | None,
+    device: str,
+) -> Prediction:
+    """Without `cache`, each video gets a cache of its own, so that no training cache is ever changed unasked.
+
+    `settings` are for detection. Features are made by the run's own recipes, from faces cropped as in training.
+    """
+    trained = Run(run)
+    if not video.is_file():
+        raise InputError(f"{video} is not a file. Name one video.")
+    paths = _output_paths(video, out)
+    if render:
+        if render.exists() and render.samefile(video):
+            raise InputError(f"--render {render} is the input video. Choose another name.")
+        rendering.check_destination(render)
+    scorer = trained.load().to(choose_device(device))
+    recipes = list(trained.scoring_recipes.values())
+
+    store = Store(cache or user_cache_path("egocache") / "predictions" / remembered_digest(video))
+    (clip_id,) = ingest(store, [video], replace=False, box_only=trained.seen.box_only == [True]).videos.values()
+    extracted = extract(store, recipes, (), device, None, detection_settings=settings, clip_ids=[clip_id])
+    if extracted.failures:
+        raise EgocacheError(f"{video} cannot be scored: {extracted.failures[0]['cause']}")
+    opened = Cache(store.root)
+    clip = opened.clip(clip_id)
+    assert clip.media
+    warnings = list(extracted.warnings)
+
+    def warn(text: str) -> None:
+        log.warning("%s", text)
+        warnings.append(text)
+
+    if clip.media.digest in trained.seen.media:
+        warn(f"{run} was fitted on this video, so these scores say nothing of how it does on new ones.")
+    verdicts = _judge(opened, trained, scorer, clip)
+    write_verdicts(paths, verdicts, {"run": str(run), "video": str(video), "warnings": warnings})
+    files = list(paths.values())
+    if render:
+        pose = FaceRecipes.among(recipes).pose
+        boxes = read_boxes(store, clip.annotations["faces"])
+        if rendering.render(clip.media, Annotator(verdicts, boxes, pose and opened.entry(pose, clip_id)), render):
+            files.append(render)
+        else:
+            warn(f"{video} has no picture, so nothing was rendered.")
+    return Prediction(str(run), str(video), str(store.root), verdicts, list(map(str, files)), warnings)
+
+
+def _output_paths(video: Path, out: Path | None) -> dict[str, Path]:
+    stem = out or Path()
+    if stem.is_dir():
+        stem /= video.stem
+    elif stem.suffix in SIGNATURES:
+        stem = stem.with_suffix("")
+    paths = {suffix: stem.with_name(stem.name + suffix) for suffix in SIGNATURES}
+    for suffix, path in paths.items():
+        refuse_foreign(path, SIGNATURES[suffix])
+    return paths
+
+
+def _judge(cache: Cache, run: Run, scorer: Scorer, clip: Clip) -> list[Verdict]:
+    texts = texts_of(cache, run.scoring_recipes.values(), clip)
+    others = [span for span in texts if span.speaker != clip.wearer]
+    scores = {}
+    if others:
+        examples = [Example(clip.id, span, None) for span in others]
+        data = dataset_for(scorer.head.settings, cache, run.scoring_recipes, examples)
+        scores = dict(zip(others, scorer.probabilities(scorer.logits(data).utterances).tolist(), strict=True))
+    face_shares = Presence.of(cache, clip).shares
+    return [
+        Verdict(
+            start=span.start_ms / 1000,
+            end=span.end_ms / 1000,
+            speaker=span.speaker,
+            by_wearer=span not in scores,
+            to_wearer=scores[span] >= 0.5 if span in scores else None,
+            score=scores.get(span),
+            face_share=round(face_shares.get(span, 0.0), 3) if span in scores else None,
+            text=text,
+        )
+        for span, text in texts.items()
+    ]

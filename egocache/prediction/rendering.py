@@ -1,0 +1,120 @@
+"""Writes an annotated video as H.264 and AAC in MP4. Picture and sound stream through on the clip's own clock."""
+
+import heapq
+import uuid
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from fractions import Fraction
+from itertools import chain, groupby
+from pathlib import Path
+
+import av
+import av.filter
+import numpy as np
+from av.video.reformatter import Colorspace, VideoReformatter
+from PIL import Image
+
+from egocache.cache_schema.clip import Media
+from egocache.cache_schema.timing import GRID_HZ
+from egocache.pipeline.media.container import clip_origin_s, open_media, stated_duration_s
+from egocache.pipeline.media.video import sample_pictures
+from egocache.prediction.annotator import Annotator
+from egocache.support.errors import InputError, MediaError
+from egocache.support.files import sync
+from egocache.support.prefetch import prefetched
+from egocache.support.terminal import progress
+
+_SHORTER_SIDE_PX = 480, 1080  # large enough for legible labels, and no larger than looking needs
+_SOUND_HZ = 48_000
+_COMMENT = "Annotated by egocache"
+
+
+def check_destination(path: Path) -> None:
+    """Only an earlier rendering may be replaced."""
+    if path.suffix.lower() != ".mp4":
+        raise InputError(f"--render {path}: the video is written as MP4, so end its name with .mp4.")
+    try:
+        is_free = not path.exists() or _comment_of(path) == _COMMENT
+    except MediaError:
+        is_free = False
+    if not is_free:
+        raise InputError(f"{path} exists, and this command did not write it. Move it, or choose another name.")
+
+
+def _comment_of(path: Path) -> str | None:
+    with open_media(Media(path=str(path))) as container:
+        return container.metadata.get("comment")
+
+
+def render(media: Media, annotator: Annotator, path: Path) -> bool:
+    """False, and no file, if the clip has no picture."""
+    pictures, sounds = prefetched(_pictures(media, annotator)), _sounds(media)
+    if (first_picture := next(pictures, None)) is None:
+        return False
+    first_sound = next(sounds, None)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial").absolute()
+    try:
+        with av.open(partial, "w", "mp4", {"movflags": "faststart"}) as file:
+            file.metadata["comment"] = _COMMENT
+            video = file.add_stream("libx264", GRID_HZ, {"preset": "veryfast", "crf": "21"})
+            video.width, video.height = first_picture.width, first_picture.height
+            video.codec_context.colorspace, video.thread_type = Colorspace.ITU709, "AUTO"
+            audio = file.add_stream("aac", _SOUND_HZ, layout="stereo") if first_sound else None
+            streams = chain([first_picture], pictures), chain(filter(None, [first_sound]), sounds)
+            for frame in heapq.merge(*streams, key=lambda frame: frame.time):
+                file.mux((audio if isinstance(frame, av.AudioFrame) else video).encode(frame))  # type: ignore
+            for stream in filter(None, (video, audio)):
+                file.mux(stream.encode(None))
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return True
+
+
+def _pictures(media: Media, annotator: Annotator) -> Generator[av.VideoFrame, None, None]:
+    def scale_for(shorter_side_px: int) -> float:
+        return min(max(shorter_side_px, _SHORTER_SIDE_PX[0]), _SHORTER_SIDE_PX[1]) / shorter_side_px
+
+    reformatter, done = VideoReformatter(), 0
+    with progress("Rendering", stated_duration_s(media) * GRID_HZ, "frames") as advance:
+        for frame, picture, scale in sample_pictures(media, 1, scale_for):
+            height, width = picture.shape[:2]
+            image = Image.fromarray(picture[: height // 2 * 2, : width // 2 * 2])  # H.264 needs even sides
+            annotator.draw(image, frame, width / media.box_frame_width if media.box_frame_width else scale)
+            lead_in = [(0, Image.new("RGB", image.size))] if frame and not done else []  # the sound starts first
+            for number, shown in *lead_in, (frame, image):
+                rgb = av.VideoFrame.from_ndarray(np.asarray(shown), "rgb24")
+                yuv = reformatter.reformat(rgb, format="yuv420p", dst_colorspace=Colorspace.ITU709)
+                yuv.pts, yuv.time_base = number, Fraction(1, GRID_HZ)
+                yield yuv
+            advance(frame + 1 - done)
+            done = frame + 1
+
+
+def _sounds(media: Media) -> Iterator[av.AudioFrame]:
+    """Unbroken from time zero: the filter fills gaps with silence and drops overlaps, going by timestamps."""
+    with open_media(media) as container:
+        stream = container.streams.best("audio")
+        if not isinstance(stream, av.AudioStream):
+            return
+        origin_s, position = clip_origin_s(container, media), 0
+        for form, frames in groupby(container.decode(stream), lambda f: (f.sample_rate, f.format.name, f.layout.name)):
+            graph = av.filter.Graph()
+            graph.link_nodes(
+                graph.add_abuffer(None, *form, time_base=stream.time_base),
+                graph.add("asetpts", f"PTS-({origin_s + position / _SOUND_HZ})/TB"),
+                graph.add("aresample", f"{_SOUND_HZ}:async=1:min_hard_comp=0.02:first_pts=0"),
+                graph.add("aformat", "sample_fmts=fltp:channel_layouts=stereo"),
+                graph.add("abuffersink"),
+            ).configure()
+            for frame in chain(frames, [None]):
+                graph.push(frame)
+                with suppress(av.BlockingIOError, av.EOFError):
+                    while isinstance(ready := graph.pull(), av.AudioFrame):
+                        ready.pts, ready.time_base = position, Fraction(1, _SOUND_HZ)
+                        position += ready.samples
+                        yield ready
+                if media.duration_s and position >= media.duration_s * _SOUND_HZ:
+                    return
