@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import timm
 import torch
+from ego4d_files import write_segment
 from hypothesis import given, strategies
 from hypothesis import settings as hypothesis_settings
 from image_models import save_timm
 from PIL import Image, ImageFilter
 from skimage.data import astronaut
-from support import STAGE_FILES, cosines, still_boxes, write_tables, write_video
+from support import STAGE_FILES, cosines, only_features, still_boxes, write_tables, write_video
 
 import egocache
 from egocache.cache_schema.annotations import Boxes, Span
@@ -113,13 +114,23 @@ def test_ego4ds_box_only_framing_hides_nothing_from_magface_and_body():
     body._encoder = SimpleNamespace(size_px=(8, 8), resample=Image.Resampling.BOX)
     media, box = Media(path="", box_only=True, box_frame_width=1024), 2.0 * np.array(FACE)
     face, aligned, whole = (
-        face_pass._take(stage, media, astronaut(), box, taken)
+        face_pass._take_once(stage, media, astronaut(), box, taken)
         for stage in (stage_of(ClipFace), stage_of(MagFace), body)
     )
     assert face.patch.size == (224, 224)
     assert aligned.has_surroundings
     assert aligned.box.tolist() == list(FACE)
     assert (whole.place * 512).tolist() == list(FACE)
+
+
+def test_test_set_segments_have_faces_and_no_bodies(tmp_path):
+    save_timm(tmp_path / "model")
+    write_segment(tmp_path / "ego4d", "a" * 32, np.zeros(16000), {15: Image.fromarray(astronaut()[68:178, 178:272])})
+    settings = {"body.model": "model", "clip-face.model": "model", "clip-face.library": "timm"}
+    report = egocache.extract(tmp_path / "ego4d", stages=["body", "clip-face"], settings=settings)
+    assert only_features("cache", "clip-face").present.tolist() == [False, True]
+    assert only_features("cache", "body").present.tolist() == [False, False]
+    assert "without the picture around them" in str(report.warnings)
 
 
 def test_quality_falls_with_blur_distance_and_a_missing_face():

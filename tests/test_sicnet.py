@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 import yaml
+from ego4d_files import write_segment
 from image_models import save_timm
 from support import write_tables
 
@@ -91,6 +92,9 @@ def test_both_branches_train_and_score_on_the_demo_sample(tiny):
     assert evaluation.map == trained.val.map == by_share_removed[0] != by_share_removed[-1]
     with pytest.raises(InputError, match=r"covers 10 s of context.*clip-face\.context_s=15"):
         egocache.train_head("sicnet", settings=head | {"visual_context_s": 15})
+    egocache.ingest(write_segment(Path("ego4d"), "a" * 32, np.zeros(16000), {}).parent)
+    with pytest.raises(InputError, match=r"needs the conversation.*test set has only isolated segments"):
+        egocache.submit(trained.run, "submission.json")
 
 
 @pytest.mark.parametrize("table", [4, 5])

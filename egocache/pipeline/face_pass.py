@@ -116,22 +116,27 @@ def _decode(
                         own_lost[f"are at times when {media.path} has no picture"] += 1
                     elif media.is_segment and own.stage.needs_picture:
                         own_lost["come from Ego4D's test set, without the picture around them"] += 1
-                    elif face := _take(own.stage, media, picture, own.box[row], taken):
+                    elif face := _take_once(own.stage, media, picture, own.box[row], taken):
                         own_faces[row] = replace(face, is_estimated=True) if own.is_estimated[row] else face
                     else:
                         own_lost[f"do not fit the picture of {media.path} (boxes must be in pixels)"] += 1
     yield from chunks_until(end)
 
 
-def _take(
+def _take_once(
     stage: FaceStage, media: Media, picture: Picture, box: Floats, taken: dict[object, Face | None]
 ) -> Face | None:
     is_usual = type(stage).cut is FaceStage.cut and not stage.needs_picture
     if (key := (is_usual or stage, box.tobytes())) not in taken:
-        height, width = picture.shape[:2]
-        scale = width / (media.box_frame_width or width)
-        taken[key] = stage.cut(picture, np.array([0, 0, width, height]) if media.is_segment else box * scale, media)
+        taken[key] = take_face(stage, media, picture, box)
     return taken[key]
+
+
+def take_face(stage: FaceStage, media: Media, picture: Picture, box: Floats) -> Face | None:
+    """What a stage sees of a box as the dataset gives it."""
+    height, width = picture.shape[:2]
+    scale = width / (media.box_frame_width or width)
+    return stage.cut(picture, np.array([0, 0, width, height]) if media.is_segment else box * scale, media)
 
 
 def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, Steps]) -> Steps:

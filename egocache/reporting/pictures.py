@@ -16,7 +16,7 @@ from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.timing import GRID_HZ, frame_at, frames_of
-from egocache.pipeline.face_pass import _take
+from egocache.pipeline.face_pass import take_face
 from egocache.pipeline.faces import Face, squares_around
 from egocache.pipeline.media.video import pictures_at
 from egocache.pipeline.stages.clip import Clip as LipStage
@@ -65,7 +65,7 @@ def take_samples(cache: Cache, recipes: Iterable[Recipe], clip: Clip, spans: Seq
     samples = {}
     for picture, (frame, span) in zip(pictures_at(clip.media, [frame for frame, _ in chosen]), chosen, strict=True):
         (box,) = boxes.at(span.speaker, np.array([frame]), max_gap_s)
-        if picture is not None and (face := _take(stage, clip.media, picture, box, {})):
+        if picture is not None and (face := take_face(stage, clip.media, picture, box)):
             landmarks, pose = (_step_at(cache, recipe, clip, span, frame) for recipe in (ready.landmarks, ready.pose))
             lips = remark = ""
             if ready.lips and landmarks:

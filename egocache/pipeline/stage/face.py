@@ -11,6 +11,7 @@ from pydantic import Field
 from egocache.cache_schema.annotations import MAX_GAP_S, Boxes
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
+from egocache.cache_schema.recipe import Facet
 from egocache.cache_schema.sealed import Array
 from egocache.cache_schema.timing import GRID_HZ, frames_of
 from egocache.pipeline.clip_data import ClipData
@@ -38,7 +39,7 @@ class FaceStage(Stage):
     """One step per frame in which a person speaks, from that person's face."""
 
     Settings: ClassVar[type[FaceSettings]] = FaceSettings
-    reads = ("media", "framing", "spans", "faces")
+    reads: tuple[Facet, ...] = ("media", "framing", "spans", "faces")
     needs_picture: ClassVar[bool] = False  # more than the box, even where a dataset's other stages see no more
     frame_stride = 1
 

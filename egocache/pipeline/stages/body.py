@@ -30,7 +30,7 @@ _HAIR_HEIGHT = 0.4
 
 class Body(ParticipantStage):
     file_settings = ("model",)
-    reads = (*ParticipantStage.reads, "bodies")
+    reads = ("media", "framing", "spans", "faces", "bodies")
     needs_picture = True
 
     class Settings(ImageSettings, ParticipantSettings):
