@@ -14,7 +14,7 @@ from egocache.heads.metrics import map_interval, mean_average_precision
 from egocache.heads.run import Run
 from egocache.heads.scored import Scored
 
-# Each row's settings: those of `finetune roberta`, or those of the frozen stage. The others are compared with the first.
+# Each row's settings: those of `finetune roberta`, or those of the frozen stage.
 FINE_TUNED = {
     "fine-tuned": {},
     "fine-tuned-no-speakers": {"speakers": False},
@@ -59,9 +59,8 @@ def main() -> None:
         scores = scored.utterance_scores
         low, high = map_interval(labels, scores, clips)
         least, most = map_interval(labels, scores, clips, baseline=first.utterance_scores)
-        print(
-            f"| {row} | {mean_average_precision(labels, scores):.1f} | {low:.1f} to {high:.1f} | {least:+.1f} to {most:+.1f} |"
-        )
+        value = mean_average_precision(labels, scores)
+        print(f"| {row} | {value:.1f} | {low:.1f} to {high:.1f} | {least:+.1f} to {most:+.1f} |")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import egocache
 from egocache.cache_schema.annotations import Span
 from egocache.pipeline.backbones.context_tokens import MARKS, ContextTokenizer
 from egocache.pipeline.backbones.roberta import RobertaEncoder
-from egocache.pipeline.dialogue import ContextSettings, Dialogue, Role, Turn
+from egocache.pipeline.dialogue import TURN_TYPES, Age, ContextSettings, Dialogue, Role, Turn
 from egocache.pipeline.stages import transcript
 from egocache.support.errors import InputError
 
@@ -34,7 +34,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def short(model):
-    return ContextTokenizer(model / "tokenizer.json", ContextSettings(max_tokens=16), with_roles=True)
+    return ContextTokenizer(model / "tokenizer.json", ContextSettings(max_tokens=16), with_types=True)
 
 
 def extract(folder, model, lines, label=1, **settings):
@@ -96,7 +96,7 @@ def test_the_edges_of_the_window_and_overlapping_speech():
     texts = {
         Span("b", 8_000, 10_000): "ends as the window opens",
         Span("me", 2_000, 10_001): "reaches in",
-        Span("a", 12_000, 13_000): "same speaker",
+        Span("a", 12_000, 17_000): "same speaker",
         Span("me", 15_000, 20_001): "outlasts it",
         current: "current",
         Span("b", 19_000, 20_000): "ends with it",
@@ -104,13 +104,13 @@ def test_the_edges_of_the_window_and_overlapping_speech():
     }
     dialogue = Dialogue(texts, wearer="me")
     assert dialogue.turns(current, 10) == [
-        (Role.WEARER, "reaches in"),
-        (Role.SAME_SPEAKER, "same speaker"),
-        (Role.WEARER, ""),
-        (Role.THIRD_PERSON, "ends with it"),
-        (Role.CURRENT, "current"),
+        (Role.WEARER, "reaches in", Age.EARLIER),
+        (Role.SAME_SPEAKER, "same speaker", Age.WITHIN_4_S),
+        (Role.WEARER, "", Age.NOT_YET),
+        (Role.THIRD_PERSON, "ends with it", Age.DURING),
+        Turn(Role.CURRENT, "current"),
     ]
-    assert dialogue.turns(current, 0) == [(Role.CURRENT, "current")]
+    assert dialogue.turns(current, 0) == [Turn(Role.CURRENT, "current")]
 
 
 def test_unknown_speakers_are_not_taken_for_one_person():
@@ -129,7 +129,7 @@ def test_context_is_the_window_and_nothing_after_it_matters(said, context_s):
     current, end_ms = said[0], said[0].end_ms
     turns = Dialogue({span: str(span) for span in said}, "me").turns(current, context_s)
     inside = [s for s in said[1:] if s.start_ms < end_ms and s.end_ms > end_ms - 1000 * context_s]
-    assert sorted(text for _, text in turns[:-1]) == sorted(str(s) * (s.end_ms <= end_ms) for s in inside)
+    assert sorted(text for _, text, _ in turns[:-1]) == sorted(str(s) * (s.end_ms <= end_ms) for s in inside)
 
     other_future = {
         span._replace(end_ms=99_000 - span.end_ms) if span.end_ms > end_ms else span: str(span)
@@ -144,7 +144,7 @@ def test_overlong_context_loses_its_oldest_words(short):
     turns = [Turn(Role.THIRD_PERSON, "gone"), Turn(Role.WEARER, "a b c d e f g h i j"), Turn(Role.CURRENT, "x y z")]
     context = short(turns)
     assert context.text == "[H] [EA] d e f g h i j [C] [NEA] x y z"
-    assert context.roles == (0, 0, *[Role.WEARER] * 8, *[0] * 6)
+    assert context.types == (0, 0, *[TURN_TYPES.index((Role.WEARER, Age.DURING))] * 8, *[0] * 6)
     assert short([*turns[:2], Turn(Role.CURRENT, "a b c d e f g h i j k l m")]).text == (
         "[H] [C] [NEA] c d e f g h i j k l m"
     )
@@ -157,7 +157,7 @@ def test_marks_in_speech_stay_text_and_the_limit_holds(short, texts):
     special = [name for token in context.ids if (name := short.tokenizer.id_to_token(token)) in SPECIAL]
     assert special == ["<s>", "[H]", *["[EA]"] * (len(special) - 5), "[C]", "[NEA]", "</s>"]
     assert len(special) - 5 <= len(texts[1:])
-    assert len(context.ids) == len(context.roles) <= 16
+    assert len(context.ids) == len(context.types) <= 16
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,12 @@ import msgspec
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import one_hot
 
 from egocache.finetuning.settings import FineTuneSettings
 from egocache.pipeline.backbones.context_tokens import Context, ContextTokenizer
 from egocache.pipeline.backbones.roberta import RobertaEncoder
-from egocache.pipeline.dialogue import Role
+from egocache.pipeline.dialogue import TURN_TYPES, Age, Role
 from egocache.pipeline.finetuned import CONFIG_KEY, FineTuning
 from egocache.pipeline.stages.roberta import Roberta
 from egocache.support.files import write_atomically, write_json
@@ -20,7 +21,7 @@ from egocache.support.files import write_atomically, write_json
 class Classifier(nn.Module):
     def __init__(self, start: Roberta, settings: FineTuneSettings, tokenizer: ContextTokenizer) -> None:
         super().__init__()
-        self._tokenizer = tokenizer
+        self._tokenizer, self._word_dropout = tokenizer, settings.word_dropout
         self.encoder = RobertaEncoder(
             start.files()["weights"],
             tokenizer,
@@ -29,28 +30,42 @@ class Classifier(nn.Module):
             attention_probs_dropout_prob=settings.dropout,
         )
         config, embeddings = self.encoder.model.config, self.encoder.model.embeddings
-        self._words = embeddings.word_embeddings = _LearnedMarks(
-            embeddings.word_embeddings, [*tokenizer.mark_ids.values()]
-        )
-        # RoBERTa has one token type. A copy for each role leaves its output as it was until training begins.
-        config.type_vocab_size = len(Role) if settings.with_roles else 1
-        types = embeddings.token_type_embeddings.weight.detach()
-        types = types[torch.arange(config.type_vocab_size) % len(types)]
-        self._roles = embeddings.token_type_embeddings = nn.Embedding.from_pretrained(types, freeze=False)
+        words, marks = embeddings.word_embeddings.weight, torch.tensor([*tokenizer.mark_ids.values()])
+        embeddings.word_embeddings = _Shifted(words, torch.arange(len(words))[:, None] == marks)
+
+        # RoBERTa has one token type. A copy for each turn type leaves its output as it was until training begins.
+        config.type_vocab_size = len(TURN_TYPES) if settings.with_types else 1
+        types, old_types = torch.arange(config.type_vocab_size), embeddings.token_type_embeddings.weight
+        roles, ages = torch.tensor(TURN_TYPES)[types].T
+        traits = torch.cat([one_hot(roles, len(Role)), one_hot(ages, len(Age)), one_hot(types)], dim=1)
+        embeddings.token_type_embeddings = _Shifted(old_types[types % len(old_types)], traits)
+
         self.output = nn.Linear(config.hidden_size, 1)
         nn.init.zeros_(self.output.weight)
 
     def forward(self, contexts: Sequence[Context]) -> Tensor:
         """Logits [context]."""
-        features = self.encoder(contexts)
+        features = self.encoder([self._with_words_hidden(c) for c in contexts] if self.training else contexts)
         with torch.autocast(features.device.type, enabled=False):
             return self.output(features)[:, 0]
+
+    def _with_words_hidden(self, context: Context) -> Context:
+        """A few thousand sentences are soon learned by heart, at the cost of who spoke them."""
+        first, *inner, last = context.ids
+        mask_id, marks = self._tokenizer.tokenizer.token_to_id("<mask>"), self._tokenizer.mark_ids.values()
+        draws = zip(inner, (torch.rand(len(inner)) < self._word_dropout).tolist(), strict=True)
+        return context._replace(
+            ids=(first, *(mask_id if hide and id_ not in marks else id_ for id_, hide in draws), last)
+        )
 
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     def new_parameters(self) -> set[Tensor]:
-        return {self._words.shift.weight, self._roles.weight, *self.output.parameters()}
+        return {*(table.shifts for table in self._tables().values()), *self.output.parameters()}
+
+    def _tables(self) -> dict[str, "_Shifted"]:
+        return {name: module for name, module in self.encoder.model.named_modules() if isinstance(module, _Shifted)}
 
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
         """Set every trained parameter."""
@@ -61,30 +76,34 @@ class Classifier(nn.Module):
     def save(self, folder: Path, record: FineTuning) -> None:
         """Without the head. config.json is written last, so no stage can use a part of the folder."""
         model = self.encoder.model
-        tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items() if "word_embeddings" not in name}
-        tensors["embeddings.word_embeddings.weight"] = self._words.merged().cpu()
+        tables = self._tables()
+        tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items() if not name.startswith((*tables,))}
+        tensors |= {f"{name}.weight": table.merged().cpu() for name, table in tables.items()}
         write_atomically(folder / "model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
         write_atomically(folder / "tokenizer.json", self._tokenizer.tokenizer.to_str().encode())
         config = model.config.to_diff_dict() | {"architectures": ["RobertaModel"]}
         write_json(folder / "config.json", config | {CONFIG_KEY: msgspec.to_builtins(record)})
 
 
-class _LearnedMarks(nn.Module):
-    """A word table in which the marks alone are trained. The whole one would be most of the optimiser's work."""
+class _Shifted(nn.Module):
+    """A frozen embedding table, with a learned shift for each trait that its rows can have.
 
-    slot: Tensor
+    Rows that share a trait learn together, and the optimiser is spared the 39 million weights of the words.
+    """
 
-    def __init__(self, table: nn.Embedding, mark_ids: list[int]) -> None:
+    table: Tensor  # [row, width]
+    traits: Tensor  # [row, trait], 0 or 1
+
+    def __init__(self, table: Tensor, traits: Tensor) -> None:
         super().__init__()
-        self.table = table.requires_grad_(False)
-        self.shift = nn.Embedding(1 + len(mark_ids), table.embedding_dim, padding_idx=0)
-        nn.init.zeros_(self.shift.weight)
-        self.register_buffer("slot", torch.zeros(table.num_embeddings, dtype=torch.long))
-        self.slot[mark_ids] = 1 + torch.arange(len(mark_ids))
+        self.register_buffer("table", table.detach())
+        self.register_buffer("traits", traits.float())
+        self.shifts = nn.Parameter(torch.zeros(traits.shape[1], table.shape[1]))
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.table(ids) + self.shift(self.slot[ids])
+        with torch.autocast(ids.device.type, enabled=False):
+            return self.table[ids] + self.traits[ids] @ self.shifts
 
     @torch.no_grad()
     def merged(self) -> Tensor:
-        return self(torch.arange(len(self.slot), device=self.slot.device))
+        return self.table + self.traits @ self.shifts

@@ -58,7 +58,7 @@ def finetune_roberta(cache: Cache, out: Path, given: Mapping[str, object], seed:
     seen |= start.fitted_on() or seen
     seen.refuse_overlap((clip for clip in cache.catalog.clips.values() if clip.split == "val"), "val")
     transcript = _transcript(cache, seen_clips, device)
-    tokenizer = ContextTokenizer(start.files()["tokenizer"], settings, settings.with_roles)
+    tokenizer = ContextTokenizer(start.files()["tokenizer"], settings, settings.with_types)
     training, tuning = (_rows(cache, transcript, part, tokenizer, settings.context_s) for part in parts)
 
     plan = settings.model_dump(mode="json", exclude={"preset"}) | {

@@ -10,20 +10,21 @@ from egocache.pipeline.stage import Precision
 from egocache.pipeline.stages.roberta import ROBERTA
 
 # Section 3.1.2 gives the epochs alone; the rate and the dropout are usual ones for RoBERTa.
-_PAPER = {"layers": 12, "speakers": False, "epochs": 5, "learning_rate": 2e-5, "dropout": 0.1}
+_PAPER = {"layers": 12, "speakers": False, "epochs": 5, "learning_rate": 2e-5, "dropout": 0.1, "word_dropout": 0}
 
 
 class FineTuneSettings(ContextSettings):
     preset: Literal["default", "paper"] = Field("default", description="Values that other settings override")
     model: str = Field(ROBERTA, description="The weights to start from")
     layers: int = Field(4, ge=1, description="Keep at most this many of the lowest layers")
-    speakers: bool = Field(True, description="Learn whose words each token is: the wearer's, the speaker's or others'")
+    speakers: bool = Field(True, description="Learn an embedding of who spoke each token, and how long ago")
     epochs: int = Field(2, ge=1)
     batch_size: int = Field(32, ge=1)
     learning_rate: float = Field(5e-5, gt=0, description="The peak, for pretrained weights")
     new_learning_rate: float = Field(2e-3, gt=0, description="The peak, for the marks, speakers and classifier")
     weight_decay: float = Field(0.01, ge=0)
     dropout: float = Field(0, ge=0, lt=1)
+    word_dropout: float = Field(0.3, ge=0, lt=1, description="The share of spoken tokens hidden in training")
     precision: Precision = "auto"
 
     @pydantic.model_validator(mode="before")
@@ -36,6 +37,6 @@ class FineTuneSettings(ContextSettings):
         return self.model_dump(mode="json", include=set(ContextSettings.model_fields))
 
     @property
-    def with_roles(self) -> bool:
+    def with_types(self) -> bool:
         """Switching the tokens off hides who spoke altogether."""
         return self.speakers and self.tokens

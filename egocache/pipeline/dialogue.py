@@ -20,7 +20,7 @@ class ContextSettings(Settings):
 
 
 class Role(IntEnum):
-    """Whose turn it is, as seen from the current utterance. The values index fine-tuned speaker embeddings."""
+    """Whose turn it is, as seen from the current utterance."""
 
     CURRENT = 0
     SAME_SPEAKER = 1
@@ -28,9 +28,24 @@ class Role(IntEnum):
     THIRD_PERSON = 3
 
 
+class Age(IntEnum):
+    """When a turn ended, as seen from the current utterance."""
+
+    NOT_YET = 0
+    DURING = 1
+    WITHIN_1_S = 2  # before its start
+    WITHIN_4_S = 3
+    EARLIER = 4
+
+
 class Turn(NamedTuple):
     role: Role
     text: str
+    age: Age = Age.DURING
+
+
+# The token types of weights that were fine-tuned with `speakers`. Stored weights depend on this order.
+TURN_TYPES = [(Role.CURRENT, Age.DURING), *((role, age) for role in Role if role != Role.CURRENT for age in Age)]
 
 
 class Dialogue:
@@ -61,7 +76,7 @@ class Dialogue:
         inside = [self._spans[first + index] for index in np.flatnonzero(self._ends_ms[first:stop] > opens_ms)]
         inside.sort(key=lambda span: (span.start_ms, min(span.end_ms, closes_ms + 1), span.speaker))
         history = [
-            Turn(self._role(span, current), self._texts[span] if span.end_ms <= closes_ms else "")
+            Turn(self._role(span, current), self._texts[span] if span.end_ms <= closes_ms else "", _age(span, current))
             for span in inside
             if span != current
         ]
@@ -71,3 +86,10 @@ class Dialogue:
         if span.speaker == self._wearer:
             return Role.WEARER
         return Role.SAME_SPEAKER if span.speaker == current.speaker != UNKNOWN_SPEAKER else Role.THIRD_PERSON
+
+
+def _age(span: Span, current: Span) -> Age:
+    if span.end_ms > current.end_ms:
+        return Age.NOT_YET
+    gap_ms = current.start_ms - span.end_ms
+    return Age(Age.DURING + sum(gap_ms >= limit_ms for limit_ms in (0, 1000, 4000)))

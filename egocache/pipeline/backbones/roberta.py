@@ -32,12 +32,12 @@ class RobertaEncoder(nn.Module):
 
     def forward(self, contexts: Sequence[Context]) -> Tensor:
         """[context, width]."""
-        ids, roles = (
+        ids, types = (
             pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1).to(self.model.device)
-            for rows in ([context.ids for context in contexts], [context.roles for context in contexts])
+            for rows in ([context.ids for context in contexts], [context.types for context in contexts])
         )
         is_token = ids >= 0
-        hidden = self.model.embeddings(ids.where(is_token, self.model.config.pad_token_id), roles.clamp(min=0))
+        hidden = self.model.embeddings(ids.where(is_token, self.model.config.pad_token_id), types.clamp(min=0))
         *layers, last = self.model.encoder.layer
         for layer in layers:
             hidden = _apply(layer, hidden, hidden, is_token)

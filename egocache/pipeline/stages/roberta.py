@@ -13,7 +13,7 @@ from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.sealed import TEXT, Array
 from egocache.cache_schema.seen import Seen
 from egocache.pipeline.clip_data import ClipData
-from egocache.pipeline.dialogue import ContextSettings, Dialogue, Role
+from egocache.pipeline.dialogue import TURN_TYPES, ContextSettings, Dialogue
 from egocache.pipeline.finetuned import FineTuning
 from egocache.pipeline.model_config import read_config
 from egocache.pipeline.stage import DerivedStage, Precision
@@ -90,8 +90,8 @@ class Roberta(DerivedStage):
         from egocache.pipeline.backbones.roberta import RobertaEncoder
 
         files = self.files()
-        with_roles = self._fine_tuning is not None and self.config["type_vocab_size"] == len(Role)
-        self._tokenize = ContextTokenizer(files["tokenizer"], self.settings, with_roles)
+        with_types = self._fine_tuning is not None and self.config["type_vocab_size"] == len(TURN_TYPES)
+        self._tokenize = ContextTokenizer(files["tokenizer"], self.settings, with_types)
         self._encoder = runtime.prepare(RobertaEncoder(files["weights"], self._tokenize))
         self._runtime = runtime
         self._features: dict[Context, Array] = {}
