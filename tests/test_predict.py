@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from skimage.data import astronaut
 from support import CHEAP_INPUTS, SHARED, flat, needs_shared, still_boxes, write_tables, write_video
 
 import egocache
@@ -60,6 +61,12 @@ def test_a_plain_video_is_scored_in_a_cache_of_its_own_and_only_once(run, learna
     entries = {path: path.stat().st_mtime_ns for path in Path(first.cache).glob("features/*/*/*/zarr.json")}
     assert egocache.predict(run, TALK) == first
     assert entries == {path: path.stat().st_mtime_ns for path in Path(first.cache).glob("features/*/*/*/zarr.json")}
+
+
+def test_detection_settings_last_for_one_command(run):
+    video = write_video("v.mp4", [(time_s, astronaut()) for time_s in (0, 0.5)])
+    assert "no face" in " ".join(egocache.predict(run, video, settings={"faces.min_size_px": 400}).warnings)
+    assert "no face" not in " ".join(egocache.predict(run, video).warnings)
 
 
 def test_faces_are_cropped_as_in_training(run):

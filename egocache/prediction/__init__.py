@@ -22,9 +22,10 @@ from egocache.prediction.verdicts import SIGNATURES, Verdict, clock, write_verdi
 from egocache.reporting import refuse_foreign
 from egocache.reporting.clips import Presence, texts_of
 from egocache.reporting.pictures import FaceRecipes
-from egocache.support.digests import remembered_digest
+from egocache.support.digests import digest_json, remembered_digest
 from egocache.support.errors import EgocacheError, InputError
 from egocache.support.hardware import choose_device
+from egocache.support.settings import as_text
 from egocache.support.terminal import log
 
 _MOST_DESCRIBED = 20
@@ -43,11 +44,9 @@ class Prediction:
         lines = [f"{clock(v.start)} to {clock(v.end)}  {v.summary}" for v in self.utterances[:_MOST_DESCRIBED]]
         if len(self.utterances) > _MOST_DESCRIBED:
             lines.append(f"and {len(self.utterances) - _MOST_DESCRIBED:,} more")
-        verdicts = [verdict.to_wearer for verdict in self.utterances]
-        counts = (
-            f"{verdicts.count(True):,} to the wearer, {verdicts.count(False):,} not, {verdicts.count(None):,} by them"
-        )
-        lines.append(f"Utterances: {counts}." if verdicts else f"{self.video} has no speech to score.")
+        to, not_to, own = map([verdict.to_wearer for verdict in self.utterances].count, (True, False, None))
+        counts = f"Utterances: {to:,} to the wearer, {not_to:,} not to the wearer, {own:,} by the wearer."
+        lines.append(counts if self.utterances else f"{self.video} has no speech to score.")
         return "\n".join([*lines, f"Wrote {', '.join(self.files)}.", f"Its features are kept in {self.cache}."])
 
 
@@ -76,7 +75,7 @@ def predict(
     scorer = trained.load().to(choose_device(device))
     recipes = list(trained.scoring_recipes.values())
 
-    store = Store(cache or user_cache_path("egocache") / "predictions" / remembered_digest(video))
+    store = Store(cache or _own_cache(video, settings))
     (clip_id,) = ingest(store, [video], replace=False, box_only=trained.seen.box_only == [True]).videos.values()
     extracted = extract(store, recipes, (), device, None, detection_settings=settings, clip_ids=[clip_id])
     if extracted.failures:
@@ -98,11 +97,18 @@ def predict(
     if render:
         pose = FaceRecipes.among(recipes).pose
         boxes = read_boxes(store, clip.annotations["faces"])
-        if rendering.render(clip.media, Annotator(verdicts, boxes, pose and opened.entry(pose, clip_id)), render):
+        annotator = Annotator(verdicts, boxes, opened.entry(pose, clip_id) if pose else None)
+        if rendering.render(clip.media, annotator, render):
             files.append(render)
         else:
             warn(f"{video} has no picture, so nothing was rendered.")
     return Prediction(str(run), str(video), str(store.root), verdicts, list(map(str, files)), warnings)
+
+
+def _own_cache(video: Path, settings: Mapping[str, object]) -> Path:
+    """A cache keeps its detection settings, so each choice gets its own: no result depends on earlier commands."""
+    key = digest_json([remembered_digest(video), {name: as_text(value) for name, value in settings.items()}])
+    return user_cache_path("egocache") / "predictions" / key
 
 
 def _output_paths(video: Path, out: Path | None) -> dict[str, Path]:

@@ -38,6 +38,7 @@ class Annotator:
                 continue
             verdict = speaking.get(person)
             colour = _COLOURS[verdict.to_wearer] if verdict else _SILENT
+            draw.rectangle((x - 1, y - 1, x + width + 1, y + height + 1), outline="black")  # shows against the sky
             draw.rectangle((x, y, x + width, y + height), outline=colour, width=unit_px * (2 if verdict else 1))
             score = f" {verdict.score:.2f}" if verdict and verdict.score is not None else ""
             _tag(draw, (max(x, 0), max(y, 12 * unit_px)), person + score, colour, 8 * unit_px)

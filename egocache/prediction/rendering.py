@@ -6,7 +6,9 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from fractions import Fraction
 from itertools import chain, groupby
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 import av
 import av.filter
@@ -51,7 +53,6 @@ def render(media: Media, annotator: Annotator, path: Path) -> bool:
     pictures, sounds = prefetched(_pictures(media, annotator)), _sounds(media)
     if (first_picture := next(pictures, None)) is None:
         return False
-    first_sound = next(sounds, None)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial").absolute()
     try:
@@ -60,11 +61,13 @@ def render(media: Media, annotator: Annotator, path: Path) -> bool:
             video = file.add_stream("libx264", GRID_HZ, {"preset": "veryfast", "crf": "21"})
             video.width, video.height = first_picture.width, first_picture.height
             video.codec_context.colorspace, video.thread_type = Colorspace.ITU709, "AUTO"
-            audio = file.add_stream("aac", _SOUND_HZ, layout="stereo") if first_sound else None
-            streams = chain([first_picture], pictures), chain(filter(None, [first_sound]), sounds)
-            for frame in heapq.merge(*streams, key=lambda frame: frame.time):
-                file.mux((audio if isinstance(frame, av.AudioFrame) else video).encode(frame))  # type: ignore
-            for stream in filter(None, (video, audio)):
+            streams: dict[type, Any] = {av.VideoFrame: video}
+            if first_sound := next(sounds, None):
+                streams[av.AudioFrame] = file.add_stream("aac", _SOUND_HZ, layout="stereo")
+                sounds = chain([first_sound], sounds)
+            for frame in heapq.merge(chain([first_picture], pictures), sounds, key=attrgetter("time")):
+                file.mux(streams[type(frame)].encode(frame))
+            for stream in streams.values():
                 file.mux(stream.encode(None))
         sync(partial)
         partial.replace(path)

@@ -31,6 +31,7 @@ class RunView:
     scores: npt.NDArray[np.float64]
     robustness: Robustness
     epochs: list[dict[str, Any]]
+    skipped_clips: int
     remarks: list[str]
 
     @classmethod
@@ -42,7 +43,8 @@ class RunView:
             robustness = measure_robustness(scored, split)
         examples = [example for example, known in zip(scored.data.examples, is_known, strict=True) if known]
         labels, scores = scored.headline
-        return cls(run, examples, labels.astype(bool), scores, robustness, _read_epochs(run), remarks)
+        skipped_clips = len(scored.data.skipped_clips)
+        return cls(run, examples, labels.astype(bool), scores, robustness, _read_epochs(run), skipped_clips, remarks)
 
     @property
     def map(self) -> float | None:
