@@ -97,16 +97,16 @@ def refresh(clips: Sequence[Clip]) -> list[Clip]:
     by_file: dict[str | None, list[Clip]] = {}
     for clip in clips:
         by_file.setdefault(clip.media.path if clip.media else None, []).append(clip)
-    refreshed: dict[str, Clip] = {}
+    refreshed: dict[tuple[str, str], Clip] = {}
     pool = ThreadPoolExecutor(4)
     try:
         with progress("Reading media", len(by_file), "files") as advance:
             for sharing in pool.map(lambda group: [clip.refreshed() for clip in group], by_file.values()):
-                refreshed |= {clip.id: clip for clip in sharing}
+                refreshed |= {(clip.source, clip.id): clip for clip in sharing}
                 advance(1)
     finally:
         pool.shutdown(cancel_futures=True)
-    return [refreshed[clip.id] for clip in clips]
+    return [refreshed[clip.source, clip.id] for clip in clips]
 
 
 def _read(path: Path, dropped: Counter[str]) -> list[Reading] | list[Path]:

@@ -16,8 +16,13 @@ UNSEEN = "unseen"
 _OUT_OF_SIGHT = -0.05  # evidence per step. A speaker who is lost for a moment is still the speaker.
 
 # Costs, in steps' worth of evidence.
-_SWITCH, _SWITCH_AT_BREAK = 12.0, 2.0
-_BREAK_S = 0.15
+_SWITCH, _SWITCH_IN_PAUSE, _SWITCH_AT_NEW_VOICE = 12.0, 6.0, 2.0
+_PAUSE_S = 0.15
+
+# Shares of all speech. A few murmurs or one laugh must not pass for a group of their own.
+_LEAST_OTHERS, _LEAST_WEARER = 0.2, 0.1
+_BULK = 0.8  # of a group
+_LEAST_SEEN_S = 1.0  # of speech from faces, to tell how loud other people are
 
 
 class Turn(NamedTuple):
@@ -33,10 +38,10 @@ def find_turns(voice: Voice, voiced: Flags, runs: Sequence[range], lips: Mapping
         changes = sorted({run.start, *voice.changes(run, voiced)})
         by_face = evidence.during(run)
         switch_costs = np.full(len(run), _SWITCH)
-        switch_costs[np.array(changes) - run.start] = _SWITCH_AT_BREAK
         for pause in runs_of(~voiced[run]):
-            if len(pause) >= steps_in(_BREAK_S):
-                switch_costs[pause] = _SWITCH_AT_BREAK
+            if len(pause) >= steps_in(_PAUSE_S):
+                switch_costs[pause] = _SWITCH_IN_PAUSE
+        switch_costs[np.array(changes) - run.start] = _SWITCH_AT_NEW_VOICE
         path = _best_path(np.column_stack([np.zeros(len(run)), *by_face.values()]), switch_costs)
         names = [UNSEEN, *by_face]
         for start, stop in pairwise([*changes, run.stop]):
@@ -63,12 +68,12 @@ def _best_path(scores: Array, switch_costs: Array) -> Array:
 def mark_wearer(turns: list[Turn], voice: Voice, wearer: str, margin_db: float) -> list[Turn]:
     """Unseen turns become the wearer's if they are louder than other people's by the margin.
 
-    Others are the faces that speak or, without any, the quieter of the two groups into which the turns fall best.
+    Others are the faces that speak or, without any, the quieter group, if the turns fall into two.
     """
     levels_db = np.array([np.quantile(voice.level_db[turn.steps], 0.8) for turn in turns])
     lengths = np.array([len(turn.steps) for turn in turns])
     is_seen = np.array([turn.speaker != UNSEEN for turn in turns])
-    if is_seen.any():
+    if lengths[is_seen].sum() >= steps_in(_LEAST_SEEN_S):
         threshold_db = np.average(levels_db[is_seen], weights=lengths[is_seen]) + margin_db
     else:
         threshold_db = _between_groups(levels_db, lengths, margin_db)
@@ -79,14 +84,18 @@ def mark_wearer(turns: list[Turn], voice: Voice, wearer: str, margin_db: float) 
 
 
 def _between_groups(levels_db: Array, weights: Array, margin_db: float) -> float:
-    """Otsu's threshold; infinite if the two groups' means are within the margin."""
-    if len(levels_db) < 2:
-        return np.inf
+    """The level that best parts loud speech from quiet; infinite unless most of each lies a margin from the other."""
     order = levels_db.argsort()
-    weight, total = np.cumsum(weights[order]), np.cumsum((weights * levels_db)[order])
-    quiet_db, loud_db = total[:-1] / weight[:-1], (total[-1] - total[:-1]) / (weight[-1] - weight[:-1])
-    best = (weight[:-1] * (weight[-1] - weight[:-1]) * (loud_db - quiet_db) ** 2).argmax()
-    return (quiet_db[best] + loud_db[best]) / 2 if loud_db[best] - quiet_db[best] >= margin_db else np.inf
+    levels_db, shares = levels_db[order], np.cumsum(weights[order]) / weights.sum()
+    splits = np.flatnonzero((shares >= _LEAST_OTHERS) & (shares <= 1 - _LEAST_WEARER))
+    quiet = shares[splits]
+    gaps_db = (
+        levels_db[shares.searchsorted(quiet + (1 - _BULK) * (1 - quiet))]
+        - levels_db[shares.searchsorted(_BULK * quiet)]
+    )
+    if not len(splits) or gaps_db.max() < margin_db:
+        return np.inf
+    return float(levels_db[splits[gaps_db.argmax()] + 1])
 
 
 def join(turns: list[Turn], max_pause_s: float) -> list[Turn]:
