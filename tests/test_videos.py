@@ -208,6 +208,21 @@ def test_every_container_is_an_ordinary_result():
         "Clip video_starts_1s_after_audio.mp4: no face was found",
         "Clip video_starts_1s_after_audio.mp4: no speech was found",
     } <= set(report.warnings)
+    assert not any("cut short" in warning for warning in report.warnings)
     for name in "face_2997_no_audio.mp4", "face_ac3_late_start.mkv":
         assert faces(name).people == ("face1",)
         assert np.ptp(faces(name).time_ms) >= 600
+
+
+@needs_shared
+def test_a_file_that_was_cut_short_says_so():
+    Path("cut.mp4").write_bytes((SHARED / "video/hikers_passing.mp4").read_bytes()[:100_000])
+    report = egocache.extract("cut.mp4", stages=["faces"], settings={"faces.min_size_px": 200})
+    assert any("of a stated 17.4 s" in warning for warning in report.warnings), report
+
+
+def test_a_heads_optional_inputs_that_need_media_are_left_out_where_there_is_none(tmp_path):
+    write_tables(tmp_path, [{"clip": "c"}], [{"clip": "c", "speaker": "a", "start": 0, "end": 1}])
+    assert egocache.extract(tmp_path, needed_by="social", settings={"text": "none"}).recipes == []
+    with pytest.raises(InputError, match="needs media"):
+        egocache.extract(needed_by="social", settings={"text": "none", "audio": LOUDNESS[0]})

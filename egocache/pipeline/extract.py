@@ -53,7 +53,7 @@ def extract(
             catalog = fresh_catalog(store, workspace)
             selected = select(catalog, splits, clip_ids)
             finders = detectors.finders(catalog, selected)
-            if not (finders or detectors.features):
+            if recipes and not (finders or detectors.features):
                 log.warning("There is nothing to detect: the clips' own annotations, which are given, always win.")
             detecting = in_order(recipe for own in finders.values() for recipe in own.values())
             detection = plan_detection(store, catalog, finders)

@@ -18,6 +18,7 @@ from egocache.pipeline.task import Task
 from egocache.pipeline.worker import LoadedStage, Worker
 from egocache.support.digests import digest_json
 from egocache.support.errors import EgocacheError, InputError, MediaError
+from egocache.support.registry import describe_error
 from egocache.support.terminal import log
 
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)  # no other clip would fare better
@@ -79,7 +80,7 @@ def _attempt(
         if len(group) > 1 and not isinstance(error, MediaError):
             return None
         log.debug("Clip %s failed", job.clip.id, exc_info=True)
-        cause = str(error) if isinstance(error, EgocacheError) else f"{type(error).__name__}: {error}"
+        cause = str(error) if isinstance(error, EgocacheError) else describe_error(error)
         return _fail(store, job, group, cause)
 
 

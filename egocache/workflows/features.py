@@ -1,22 +1,20 @@
 """Getting datasets and features into a cache, and out again."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from egocache.cache_schema.cache import Cache
-from egocache.cache_schema.clip import DETECTION_STAGES
-from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.store import Store
 from egocache.support.cluster import Cluster
 from egocache.support.errors import InputError
 from egocache.support.terminal import Described, log
 from egocache.workflows.opening import Location, Values, cache_path, open
+from egocache.workflows.requests import for_detection, recipes_for
 
 if TYPE_CHECKING:
     from egocache.pipeline.estimate import Estimate
     from egocache.pipeline.extract import ExtractReport
+    from egocache.pipeline.importing import ImportReport
     from egocache.pipeline.ingest import IngestReport
 
 
@@ -64,8 +62,8 @@ def extract(
     if path:
         log.info("%s", ingest(path, cache=store.root).describe())
     store.state()
-    recipes = _recipes(store, stages, needed_by, settings or {}, float32)
-    return extract(store, recipes, splits, device, cluster, _for_detection(settings or {}))
+    recipes = recipes_for(store, store, stages, needed_by, settings or {}, float32)
+    return extract(store, recipes, splits, device, cluster, for_detection(settings or {}))
 
 
 def dry_run(
@@ -88,44 +86,8 @@ def dry_run(
     with scratch_copy(store) as scratch:
         if path:
             ingest(path, cache=scratch.root)
-        recipes = _recipes(store, stages, needed_by, settings or {}, float32)
-        return estimate(store, scratch, Detectors(store, recipes, _for_detection(settings or {})), splits, device)
-
-
-def _recipes(
-    store: Store, stages: Sequence[str], needed_by: Location | None, settings: Values, float32: bool
-) -> list[Recipe]:
-    from egocache.pipeline.graph import relocated, resolve
-
-    names = [stages] if isinstance(stages, str) else list(stages)
-    fixed: list[Recipe] = []
-    is_path = os.sep in str(needed_by) and not str(needed_by).endswith(".py")
-    if needed_by and (is_path or Path(needed_by, "config.json").exists()):
-        from egocache.heads.run import Run
-
-        fixed += Run(needed_by).scoring_recipes.values()
-    elif needed_by:
-        from egocache.heads.head import HEADS
-
-        for_head = {key: value for key, value in settings.items() if "." not in key}
-        settings = {key: value for key, value in settings.items() if "." in key}
-        names += HEADS.find(str(needed_by)).Settings.parse(for_head, f"head '{needed_by}'").inputs().values()
-    elif not names:
-        raise InputError("Say what to extract: --stage NAME (such as whisper), or --for HEAD (such as egoadapt).")
-    pinned = [name for name in names if "@" in name and not name.endswith(".py")]
-    fixed += [Cache(store.root).recipe(name) for name in pinned]
-    if float32 and (mixed := [r.name for r in in_order(fixed) if r.settings.get("precision") == "auto"]):
-        raise InputError(f"--float32 would make another recipe than {mixed[0]}. Leave it out, or name the stage alone.")
-    moved = {f"{recipe.stage}.{key}" for recipe in in_order(fixed) for key in recipe.locations}
-    fresh = [name for name in names if name not in pinned]
-    unclaimed = {key: value for key, value in settings.items() if key not in moved or key.partition(".")[0] in fresh}
-    detecting = sorted({key.partition(".")[0] for key in _for_detection(settings)})  # they run unasked, if need be
-    resolved = resolve(fresh + detecting, unclaimed, float32)
-    return [relocated(recipe, settings) for recipe in fixed] + resolved[: len(fresh)]
-
-
-def _for_detection(settings: Values) -> Values:
-    return {key: value for key, value in settings.items() if "." in key and key.partition(".")[0] in DETECTION_STAGES}
+        recipes = recipes_for(store, scratch, stages, needed_by, settings or {}, float32)
+        return estimate(store, scratch, Detectors(store, recipes, for_detection(settings or {})), splits, device)
 
 
 def export(
@@ -151,7 +113,7 @@ def export(
 
 def import_features(
     path: Location, stage: str, *, rate_hz: float | None = None, cache: Location | None = None
-) -> Described:
+) -> "ImportReport":
     """Bring in features computed elsewhere, from an HDF5 file or a folder of `.npy` files, as a stage."""
     from egocache.pipeline.importing import import_features
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from egocache.cache_schema.annotations import Boxes, Span
 from egocache.cache_schema.entry import Entry, Steps
-from egocache.cache_schema.recipe import Column
+from egocache.cache_schema.recipe import Column, Facet
 from egocache.pipeline.clip_data import ClipData
 from egocache.pipeline.stage import Stage
 
@@ -25,7 +25,7 @@ class Detection(NamedTuple):
 
 
 class DetectionStage(Stage):
-    reads = ("media",)
+    reads: tuple[Facet, ...] = ("media",)
 
     @abstractmethod
     def detect(self, clip: ClipData, upstream: Mapping[str, Entry], on_time: OnTime) -> Detection:

@@ -73,8 +73,9 @@ class Tracker:
         pairs = zip(*linear_sum_assignment(costs), strict=True)
         continued = {index: self._open[match] for index, match in pairs if costs[index, match] < 0}
         for index, face in enumerate(faces):
-            if (track := continued.get(index)) is None:
-                self._open.append(track := _Track(looks[index]))
+            track = continued.get(index) or _Track(looks[index])
+            if index not in continued:
+                self._open.append(track)
             track.look = _unit(track.look + looks[index])
             track.frame, track.centre, track.size = sample.frame, centres[index], sizes[index]
             track.camera_shift[:] = 0

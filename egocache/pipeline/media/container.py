@@ -39,6 +39,15 @@ def stated_duration_s(media: Media) -> float:
         return media.duration_s or (container.duration or 0) / av.time_base
 
 
+def stated_picture_s(media: Media) -> float:
+    """The same for its picture alone."""
+    with open_media(media) as container:
+        stream = picture_stream(container)
+        if stream and stream.duration and stream.time_base:
+            return float(stream.duration * stream.time_base)
+    return stated_duration_s(media)
+
+
 def picture_stream(container: InputContainer) -> av.VideoStream | None:
     """The stream that a player would show. Cover art is not one."""
     stream = container.streams.best("video")

@@ -56,8 +56,7 @@ def read(path: Path, box_only: bool) -> SourceClip:
     """Named after its file, suffix and all, since a spreadsheet would turn a bare `0001` into a number."""
     name = unicodedata.normalize("NFC", path.name).strip()
     media = MediaRef(path.resolve(), box_only=box_only)
-    clip_id = f"{name} (box only)" if box_only else name
-    return SourceClip(clip_id, "", clip_id, WEARER, media, [], detectable=("faces", "spans"))
+    return SourceClip(name, "", name, WEARER, media, [], detectable=("faces", "spans"))
 
 
 def free_id(wanted: str, path: str, taken: Container[str]) -> str:

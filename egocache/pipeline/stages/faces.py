@@ -14,10 +14,13 @@ from egocache.cache_schema.timing import GRID_HZ
 from egocache.pipeline.bundled import mtcnn_files
 from egocache.pipeline.clip_data import ClipData
 from egocache.pipeline.detection.stage import BOX_COLUMNS, Detection, DetectionStage, OnTime
+from egocache.pipeline.media.container import stated_picture_s
 from egocache.support import settings
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
+
+_SHORTFALL_S = 2
 
 
 class Faces(DetectionStage):
@@ -44,11 +47,10 @@ class Faces(DetectionStage):
     def detect(self, clip: ClipData, upstream: Mapping[str, Entry], on_time: OnTime) -> Detection:
         from egocache.pipeline.detection.tracking import Tracker
 
-        tracker, has_picture = Tracker(self.settings.max_unseen_s), False
+        tracker, end_s = Tracker(self.settings.max_unseen_s), 0.0
         for sample, faces in self._finder.scan(clip.media, self.settings.frame_stride) if clip.media else ():
             tracker.add(sample, faces)
-            has_picture = True
-            on_time(sample.frame / GRID_HZ)
+            on_time(end_s := (sample.frame + 1) / GRID_HZ)
         tracks = tracker.finish()
         steps = (
             Steps(
@@ -59,5 +61,12 @@ class Faces(DetectionStage):
             )
             for index, rows in enumerate(tracks)
         )
-        notes = [] if tracks else ["no face was found" if has_picture else "it has no picture, so no faces"]
+        notes = [] if tracks else ["no face was found" if end_s else "it has no picture, so no faces"]
+        if (
+            clip.media
+            and end_s
+            and not clip.media.duration_s
+            and (stated_s := stated_picture_s(clip.media)) > end_s + _SHORTFALL_S
+        ):
+            notes.append(f"its picture ends at {end_s:.1f} s of a stated {stated_s:.1f} s; the file may be cut short")
         return Detection([f"face{index + 1}" for index in range(len(tracks))], steps, notes)
