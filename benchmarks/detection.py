@@ -116,24 +116,30 @@ def changes(_: Path) -> None:
 
 
 def wearer(_: Path) -> None:
-    """Synthetic: each speaker in turn is made louder, while nobody else speaks, to play the wearer. No faces."""
-    for (name, meetings), gain_db in itertools.product(MEETINGS.items(), (0, 6, 12, 18)):
+    """Synthetic, without faces: speakers are brought to one power, then each in turn is made louder as the wearer."""
+    for (name, meetings), gain_db in itertools.product(MEETINGS.items(), (None, 0, 6, 12, 18)):
         counts = Counter()
         for meeting in meetings:
             waveform = sound_of(SHARED / f"speech/{meeting}.flac")
             flags = speaking(meeting, np.arange(len(waveform)) / SAMPLE_RATE_HZ)
             is_alone = sum(flags.values()) == 1
+            for own in [flag & is_alone for flag in flags.values()] + [sum(flags.values()) > 1]:
+                if own.any() and gain_db is not None:
+                    waveform[own] *= 0.01 / waveform[own].std()
             for flag in flags.values():
                 if (flag & is_alone).sum() < 2 * SAMPLE_RATE_HZ:
                     continue
-                voice = voice_of(waveform * np.where(flag & is_alone, 10 ** (gain_db / 20), 1).astype(np.float32))
+                voice = voice_of(
+                    waveform * np.where(flag & is_alone, 10 ** ((gain_db or 0) / 20), 1).astype(np.float32)
+                )
                 own, others = ((side & is_alone)[::STEP_SAMPLES] for side in (flag, ~flag))
                 for turn in mark_wearer(turns_of(voice, {}), voice, "wearer", DEFAULTS.wearer_db):
                     counts.update(own=own[turn.steps].sum(), others=others[turn.steps].sum())
                     if turn.speaker == "wearer":
                         counts.update(right=own[turn.steps].sum(), wrong=others[turn.steps].sum())
         print(
-            f"Wearer, {name}, {gain_db} dB louder: marks {counts['right'] / counts['own']:.0%} of their speech "
+            f"Wearer, {name}, {'as recorded' if gain_db is None else f'{gain_db} dB louder'}: "
+            f"marks {counts['right'] / counts['own']:.0%} of their speech "
             f"and {counts['wrong'] / counts['others']:.0%} of others'"
         )
 
@@ -199,7 +205,7 @@ def crowd(folder: Path, seconds: int = 12) -> Path:
     )
 
 
-def faces(folder: Path, seconds: int = 12) -> None:
+def speed(folder: Path, seconds: int = 12) -> None:
     video = crowd(folder, seconds)
     egocache.extract(SHARED / "video/grid_bbaf2n.mpg", stages=["speakers"], cache=folder / "warm")  # imports
     for stage in "faces", "speakers":
@@ -207,6 +213,12 @@ def faces(folder: Path, seconds: int = 12) -> None:
         egocache.extract(video, stages=[stage], cache=folder / "cache")
         wall_s, cpu_s = time.perf_counter() - wall_s, time.process_time() - cpu_s
         print(f"1080p, {stage}: {wall_s / seconds:.2f} s and {cpu_s / seconds:.2f} CPU s per second of video")
+
+
+def recall(folder: Path, seconds: int = 12) -> None:
+    """Against MTCNN on every frame at full size. A face is kept if a box overlaps it by half of their union."""
+    video = crowd(folder, seconds)
+    egocache.extract(video, stages=["faces"], cache=folder / "cache")
     cache = egocache.open(folder / "cache")
     clip = cache.clip(video.name)
     boxes, reference, rows = read_boxes(cache.store, clip.annotations["faces"]), MTCNN(min_face_size=40), []
@@ -238,7 +250,7 @@ def memory(folder: Path) -> None:
         print(f"{minutes} minutes: peak memory {usage.ru_maxrss / 1024:.0f} MiB")
 
 
-PARTS = {part.__name__: part for part in (speech, changes, wearer, speakers, faces, memory)}
+PARTS = {part.__name__: part for part in (speech, changes, wearer, speakers, speed, recall, memory)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

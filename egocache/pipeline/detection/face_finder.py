@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator
 from itertools import groupby, islice
 
 import numpy as np
+import torch
 from facenet_pytorch import MTCNN
 
 from egocache.cache_schema.clip import Media
@@ -14,12 +15,13 @@ from egocache.support.prefetch import prefetched
 
 SMALLEST_FACE_PX = 20  # pictures are shrunk until the smallest wanted face has this size
 _DEFAULT_SHARE = 1 / 18  # of the picture's shorter side: 60 px in 1080p
-_BATCH_PICTURES = 8
+_CHUNK_PICTURES = 16
 
 
 class FaceFinder:
     def __init__(self, runtime: Runtime, min_size_px: int) -> None:
         self._mtcnn = MTCNN(min_face_size=SMALLEST_FACE_PX, device=runtime.device).eval()
+        self._mtcnn.to(memory_format=torch.channels_last)  # otherwise pooling takes longer than all the convolutions
         self._runtime, self._min_size_px = runtime, min_size_px
 
     def scan(self, media: Media, stride: int) -> Iterator[tuple[Sample, Array]]:
@@ -32,7 +34,7 @@ class FaceFinder:
     def _batches(self, media: Media, stride: int) -> Generator[list[Sample], None, None]:
         samples = sample_pictures(media, stride, self._scale_for)
         for _, alike in groupby(samples, lambda sample: sample.picture.shape):
-            while batch := list(islice(alike, _BATCH_PICTURES)):
+            while batch := list(islice(alike, _CHUNK_PICTURES)):
                 yield batch
 
     def _scale_for(self, shorter_side_px: int) -> float:
@@ -42,8 +44,13 @@ class FaceFinder:
         faces = [np.zeros((0, 5))] * len(pictures)
         if min(pictures[0].shape[:2]) <= SMALLEST_FACE_PX:  # MTCNN raises on these
             return faces
-        with self._runtime.inference():
-            detections = zip(*self._mtcnn.detect(np.stack(pictures)), strict=True)
+        detections: list[tuple[Array | None, Array]] = []
+
+        def detect(batch: slice) -> None:
+            with self._runtime.inference():
+                detections.extend(zip(*self._mtcnn.detect(np.stack(pictures[batch])), strict=True))
+
+        self._runtime.in_batches(len(pictures), detect)
         for index, (corners, confidence) in enumerate(detections):
             if corners is not None:
                 rows = np.column_stack([corners, confidence]).astype(np.float64)

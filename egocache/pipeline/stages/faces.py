@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -28,6 +28,8 @@ class Faces(DetectionStage):
         min_size_px: int = Field(0, ge=0, description="The smallest face to seek; 0 is 1/18 of the shorter side")
         frame_stride: int = Field(3, ge=1, le=int(MAX_GAP_S * GRID_HZ), description="Search one frame in this many")
         max_unseen_s: float = Field(2, ge=MAX_GAP_S, le=60, description="A track outlasts this long out of sight")
+
+    batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 1, "cuda": 16}  # on a CPU, one picture fits the cache
 
     @property
     def rate_hz(self) -> float:  # type: ignore[override]
