@@ -13,6 +13,7 @@ from tiny_roberta import write_tiny_roberta
 import egocache
 from egocache.cache_schema.seen import tuning_groups
 from egocache.finetuning.loop import Trainer
+from egocache.finetuning.settings import FineTuneSettings
 from egocache.heads.metrics import mean_average_precision
 from egocache.support.errors import InputError
 
@@ -38,7 +39,14 @@ def finished(tmp_path_factory):
     """A folder with a cache, and weights fine-tuned on it; and the settings and the report."""
     folder = tmp_path_factory.mktemp("finetune")
     model = write_tiny_roberta(folder / "start")
-    settings = {"model": str(model), "context_s": 5, "batch_size": 8, "dropout": 0.05, "new_learning_rate": 0.05}
+    settings = {
+        "model": str(model),
+        "context_s": 5,
+        "epochs": 2,
+        "batch_size": 8,
+        "dropout": 0.05,
+        "new_learning_rate": 0.05,
+    }
     egocache.ingest(write_dialogues(folder / "data"), cache=folder / "cache")
     return folder, settings, egocache.finetune("roberta", folder / "out", settings=settings, cache=folder / "cache")
 
@@ -116,3 +124,8 @@ def test_without_speakers_or_tokens_nothing_says_who_spoke(finished, weights, ch
 def test_other_folders_are_left_alone(finished, weights):
     with pytest.raises(InputError, match="not made by finetune"):
         egocache.finetune("roberta", finished[1]["model"], settings=finished[1])
+
+
+def test_small_training_sets_get_more_epochs_unless_a_number_is_given():
+    assert [FineTuneSettings().for_size(count).epochs for count in (10, 4000, 8406)] == [8, 2, 1]
+    assert FineTuneSettings(preset="paper").for_size(10).epochs == 5

@@ -51,6 +51,7 @@ def finetune_roberta(cache: Cache, out: Path, given: Mapping[str, object], seed:
             "in the train split, and ingest again."
         )
 
+    settings = settings.for_size(len(parts[0]))
     start = Roberta(RobertaSettings.model_validate({"model": settings.model}))
     start.check_length(settings.max_tokens)
     seen_clips = sorted({example.clip for example in examples})

@@ -1,6 +1,7 @@
 """The settings of `finetune roberta`."""
 
-from typing import Any, Literal
+import math
+from typing import Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -11,6 +12,8 @@ from egocache.pipeline.stages.roberta import ROBERTA
 
 # Section 3.1.2 gives the epochs alone; the rate and the dropout are usual ones for RoBERTa.
 _PAPER = {"layers": 12, "speakers": False, "epochs": 5, "learning_rate": 2e-5, "dropout": 0.1, "word_dropout": 0}
+_ENOUGH_BATCHES = 250
+_MOST_EPOCHS = 8
 
 
 class FineTuneSettings(ContextSettings):
@@ -18,19 +21,24 @@ class FineTuneSettings(ContextSettings):
     model: str = Field(ROBERTA, description="The weights to start from")
     layers: int = Field(4, ge=1, description="Keep at most this many of the lowest layers")
     speakers: bool = Field(True, description="Learn an embedding of who spoke each token, and how long ago")
-    epochs: int = Field(2, ge=1)
+    epochs: int = Field(0, ge=0, description="0 is one, or up to 8 if one would be under 250 batches")
     batch_size: int = Field(32, ge=1)
-    learning_rate: float = Field(5e-5, gt=0, description="The peak, for pretrained weights")
-    new_learning_rate: float = Field(2e-3, gt=0, description="The peak, for the marks, speakers and classifier")
+    learning_rate: float = Field(1e-5, gt=0, description="The peak, for pretrained weights")
+    new_learning_rate: float = Field(4e-3, gt=0, description="The peak, for the marks, speakers and classifier")
     weight_decay: float = Field(0.01, ge=0)
     dropout: float = Field(0, ge=0, lt=1)
-    word_dropout: float = Field(0.3, ge=0, lt=1, description="The share of spoken tokens hidden in training")
+    word_dropout: float = Field(0.15, ge=0, lt=1, description="The share of spoken tokens hidden in training")
     precision: Precision = "auto"
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, values: dict[str, Any]) -> dict[str, Any]:
         return _PAPER | values if values.get("preset") == "paper" else values
+
+    def for_size(self, utterance_count: int) -> Self:
+        """With the number of epochs decided."""
+        enough = math.ceil(_ENOUGH_BATCHES * self.batch_size / utterance_count)
+        return self.model_copy(update={"epochs": self.epochs or min(enough, _MOST_EPOCHS)})
 
     @property
     def context(self) -> dict[str, Any]:

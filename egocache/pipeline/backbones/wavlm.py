@@ -28,6 +28,8 @@ class WaveformEncoder:
                 model.encoder.layer_norm = nn.Identity()
         with loading(files["preprocessor"]):
             self._normalise = transformers.Wav2Vec2FeatureExtractor.from_json_file(files["preprocessor"])
+        # As for Whisper, the residual stream must stay in float32.
+        model.encoder.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
         self._model, self._runtime = runtime.prepare(model), runtime
 
     def __call__(self, waveform: Waveform) -> Array:
