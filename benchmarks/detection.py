@@ -6,7 +6,6 @@ It needs the recordings in ../shared/data. Name some parts to run only those.
 import argparse
 import csv
 import itertools
-import os
 import subprocess
 import sys
 import tempfile
@@ -37,12 +36,18 @@ from egocache.pipeline.stages.speakers import Speakers
 
 SHARED = Path(__file__).resolve().parents[2] / "shared/data"
 MEETINGS = {"tuning": ("EN2001a", "EN2002a", "EN2003a"), "held out": ("EN2004a", "EN2006a", "ES2003a")}
-VIDEOS = {
+VIDEOS = {  # by the meetings that they are dubbed with. No video is held out.
     "tuning": ("grid_bbaf2n.mpg", "grid_brbk7n.mpg", "hikers_passing.mp4", "reception_crowd.mp4"),
     "held out": ("grid_lwbsza.mpg", "grid_swwp2s.mpg", "white_house_statement.mp4", "windy_selfie_rotated.mp4"),
 }
 DEFAULTS = Speakers.Settings()
 DETECTOR = VoiceDetector()
+# Linux's VmHWM, since a child's `ru_maxrss` is never below its parent's.
+PEAK = """
+import sys, egocache
+assert not egocache.extract(sys.argv[1], stages=["speakers"], cache=sys.argv[2]).failed
+print(sys.argv[3], "minutes:", *next(line for line in open("/proc/self/status") if "VmHWM" in line).split())
+"""
 
 
 def sound_of(path: Path) -> np.ndarray:
@@ -165,7 +170,7 @@ def speakers(folder: Path) -> None:
                             foreign[turn.speaker != UNSEEN] += len(turn.steps)
             own = (rows.end - rows.start).groupby(rows.speaker).sum().round(1).to_dict()
             print(
-                f"Speakers, {name}, {video}: {len(boxes.people)} tracks; seconds of its own speech {own}; its faces "
+                f"Speakers, {video}: {len(boxes.people)} tracks; seconds of its own speech {own}; its faces "
                 f"are given {foreign[True] / foreign.total():.0%} of {foreign.total() * STEP_S:.0f} s of others'"
             )
 
@@ -243,11 +248,7 @@ def memory(folder: Path) -> None:
     waveform = next(sounds_at(Media(path=str(SHARED / "speech/EN2002a.flac")), [range(30 * SAMPLE_RATE_HZ)])).waveform
     for minutes in 5, 60:
         video = write(folder / f"{minutes}.mkv", itertools.cycle(pictures), Fraction(5), waveform, 60 * minutes)
-        words = ["extract", video, "--stage", "speakers", "--cache", folder / f"cache{minutes}"]
-        process = subprocess.Popen([sys.executable, "-m", "egocache", *words])
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
-        print(f"{minutes} minutes: peak memory {usage.ru_maxrss / 1024:.0f} MiB")
+        subprocess.run([sys.executable, "-c", PEAK, video, folder / f"cache{minutes}", str(minutes)], check=True)
 
 
 PARTS = {part.__name__: part for part in (speech, changes, wearer, speakers, speed, recall, memory)}

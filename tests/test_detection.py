@@ -147,6 +147,15 @@ def test_faces_take_the_names_of_given_speakers(dialogue, tmp_path):
     assert report.warnings == ["Clip c: no face was seen to speak as x, whose frames are masked"]
 
 
+def test_a_short_reply_between_a_faces_sentences_is_not_given_to_that_face():
+    """The demo's sample is synthetic, and annotated: its wearer speaks from 2.74 to 3.66 s."""
+    (sample,) = Path(egocache.__file__).parent.glob("demo/sample/v2/clips/2db055de*.mp4")
+    pictures = list(zip(np.arange(0, 180, 2) / 30, pictures_at(Media(path=str(sample)), range(0, 180, 2)), strict=True))
+    _, utterances = detected(write_video("start.mkv", pictures, [(0, sound_of(sample)[:96_000])], rate_hz=16_000))
+    assert list(utterances.speaker) == ["face1", "unseen", "face1"]
+    assert (utterances.start[1], utterances.end[1]) == pytest.approx((2.74, 3.66), abs=0.2)
+
+
 def track_lengths(views):
     """`views` gives for each sample the camera's x in a wide scene, and who stands where in it."""
     scene = Image.fromarray(np.random.default_rng(0).integers(0, 255, (12, 60, 3), dtype=np.uint8)).resize((1200, 240))

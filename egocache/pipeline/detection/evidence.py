@@ -18,7 +18,8 @@ _RANGE_DB = 35  # below the nearby peak, changes of loudness are the background'
 _WINDOW_S = 1.5
 _BRIDGED_S = 0.25  # between samples of a mouth
 _IN_STEP = 0.25  # half the correlation of a speaker's opening with rising loudness; a bystander's is zero
-_STILL = 0.1  # a mouth slower than this is not speaking
+_STILL, _STILL_S = 0.06, 0.5  # a mouth that is slower than this for this long is not speaking
+_STILLNESS = 1.0  # the evidence of that, per step
 _MARGIN_STEPS = 3  # lips part before the first sound, and close after the last
 
 
@@ -42,7 +43,7 @@ class Evidence:
         self._seen_s = np.array([motion.time_s[[0, -1]] for motion in lips.values()]).reshape(-1, 2)
         support = -0.5 * (_LAGS_S / _USUAL_LAG_S) ** 2
         for steps in speech:
-            support += [max([0, *(e.sum() for e in self._during(steps, lag_s).values())]) for lag_s in _LAGS_S]
+            support += [max(map(_best_stretch, self._during(steps, lag_s).values()), default=0) for lag_s in _LAGS_S]
         self.lag_s = float(_LAGS_S[support.argmax()])
 
     def during(self, steps: range) -> dict[str, Array]:
@@ -62,6 +63,12 @@ class Evidence:
         }
 
 
+def _best_stretch(scores: Array) -> float:
+    """The highest sum of consecutive scores, since a face may speak for only part of the time."""
+    totals = np.r_[0, scores.cumsum()]
+    return float((totals - np.minimum.accumulate(totals)).max())
+
+
 def _agreement(lips: LipMotion, times_s: Array, rise: Array, out_of_sight: float) -> Array:
     """Summed over steps, the correlation of a mouth's opening with the rise in loudness, less what chance allows."""
     start, stop = lips.time_s.searchsorted([times_s[0], times_s[-1]])
@@ -70,11 +77,11 @@ def _agreement(lips: LipMotion, times_s: Array, rise: Array, out_of_sight: float
     after = fenced_s.searchsorted(times_s)
     is_seen = fenced_s[after] - fenced_s[after - 1] <= _BRIDGED_S
 
-    def around(values: Array) -> Array:
-        window = steps_in(_WINDOW_S)
+    def around(values: Array, window_s: float = _WINDOW_S) -> Array:
+        window = steps_in(window_s)
         return uniform_filter1d(values * is_seen, window) / uniform_filter1d(is_seen * 1.0, window).clip(min=1e-6)
 
     opens = np.interp(times_s, known_s, opening)
     product = opens * rise / np.sqrt((around(opens**2) * around(rise**2)).clip(min=1e-9))
-    movement = (around(np.interp(times_s, known_s, speed)) / _STILL).clip(0, 1)
-    return np.where(is_seen, movement**2 * product.clip(-3, 3) - _IN_STEP, out_of_sight)
+    movement = (around(np.interp(times_s, known_s, speed), _STILL_S) / _STILL).clip(0, 1)
+    return np.where(is_seen, movement * product.clip(-3, 3) - _IN_STEP - _STILLNESS * (1 - movement), out_of_sight)

@@ -38,6 +38,7 @@ _Y, _X = torch.meshgrid(_AXIS, _AXIS, indexing="ij")
 _MOUTH = torch.exp(-(((_X / 0.5) ** 2 + ((_Y - 0.6) / 0.35) ** 2) ** 2))
 _RIGID = torch.exp(-(((_X / 0.8) ** 2 + ((_Y + 0.3) / 0.55) ** 2) ** 2))
 _ALIGNMENT_STEPS = 5
+_DARKENING = 0.15  # gives it about the same weight as the lips' parting
 
 
 class _Seen(NamedTuple):
@@ -126,7 +127,9 @@ def mouth_motion(before: Array, after: Array) -> Array:
 
     # As the mouth opens, what is below its middle moves down and what is above moves up a little.
     effect = down * (torch.tanh((_Y - 0.5) / 0.1) + 0.6)
-    opening = -_total(change * effect, _MOUTH) / _total(effect**2, _MOUTH).clamp(min=1e-3)
+    parting = -_total(change * effect, _MOUTH) / _total(effect**2, _MOUTH).clamp(min=1e-3)
+    # The gap that appears is dark, which no motion explains.
+    opening = parting - _DARKENING * _total(change, _MOUTH) / _MOUTH.sum()
     return torch.stack([distance_moved(_MOUTH) - distance_moved(_RIGID), opening], dim=1).numpy()
 
 

@@ -16,7 +16,7 @@ UNSEEN = "unseen"
 _OUT_OF_SIGHT = -0.05  # evidence per step. A speaker who is lost for a moment is still the speaker.
 
 # Costs, in steps' worth of evidence.
-_SWITCH, _SWITCH_IN_PAUSE, _SWITCH_AT_NEW_VOICE = 12.0, 6.0, 2.0
+_SWITCH, _SWITCH_IN_PAUSE, _SWITCH_AT_NEW_VOICE = 12.0, 9.0, 2.0
 _PAUSE_S = 0.15
 
 # Shares of all speech. A few murmurs or one laugh must not pass for a group of their own.
