@@ -55,7 +55,7 @@ def test_a_plain_video_is_scored_in_a_cache_of_its_own_and_only_once(run, learna
     monkeypatch.setenv("EGOCACHE_CACHE", str(learnable))
     before = stamp_of(learnable)
     first = egocache.predict(run, TALK)
-    assert len({verdict.score for verdict in first.utterances}) > 2
+    assert any(verdict.face_share and 0 < verdict.score < 1 for verdict in first.utterances)
     assert stamp_of(learnable) == before
 
     entries = {path: path.stat().st_mtime_ns for path in Path(first.cache).glob("features/*/*/*/zarr.json")}
