@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from egocache.api import *  # noqa: F403
+    from egocache.workflows import *  # noqa: F403
 
 
 def __getattr__(name: str) -> object:
     """The API loads on first use, so that `egocache --help` waits for none of it."""
     if name == "__all__" or (not name.startswith("_") and name in __dir__()):
-        return getattr(import_module("egocache.api"), name)
+        return getattr(import_module("egocache.workflows"), name)
     raise AttributeError(f"module 'egocache' has no attribute '{name}'")
 
 
 def __dir__() -> list[str]:
-    return import_module("egocache.api").__all__
+    return import_module("egocache.workflows").__all__

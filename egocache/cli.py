@@ -190,7 +190,7 @@ def predict(
     render: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results on the video.")] = None,
     assignments: Set = None,
     device: Device = "auto",
-    cache: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the video's features in this cache.")] = None,
+    cache: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: one for this video alone.")] = None,
     as_json: Json = False,
 ) -> None:
     """Say who spoke in a video, and whether to the wearer."""
@@ -206,12 +206,16 @@ def report(
     out: Annotated[Path, typer.Option(metavar="FILE")] = Path("report.html"),
     faces: Annotated[bool, typer.Option(help="Include pictures of faces.")] = True,
     split: Annotated[str, typer.Option(metavar="NAME", help="To score the runs on.")] = "val",
+    skip_incomplete: Skip = False,
     device: Device = "auto",
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
     """Write one offline HTML file on the cache and any runs."""
-    _finish(egocache.report(*runs or [], out=out, faces=faces, split=split, cache=cache, device=device), as_json)
+    result = egocache.report(
+        *runs or [], out=out, faces=faces, split=split, skip_incomplete=skip_incomplete, cache=cache, device=device
+    )
+    _finish(result, as_json)
 
 
 @app.command()
@@ -237,7 +241,8 @@ def import_features(
     as_json: Json = False,
 ) -> None:
     """Bring in features computed elsewhere, as a stage."""
-    _finish(egocache.import_features(path, stage, rate_hz=rate_hz, cache=cache), as_json)
+    result = egocache.import_features(path, stage, rate_hz=rate_hz, cache=cache)
+    _finish(result, as_json, failed=bool(result.failed))
 
 
 @app.command("list")

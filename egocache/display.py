@@ -169,7 +169,7 @@ def _demo(report: "DemoReport") -> None:
     rows = [(name, _percent(s.map), _percent(s.accuracy), s.run) for name, s in report.heads.items()]
     _table(("EgoAdapt with", "Val mAP", "Accuracy", "Run"), rows)
     print(
-        f"\nLook around with:\n  {command('status', '--cache', report.cache)}\n"
+        f"\nOpen {report.report} in a browser, or look around with:\n  {command('status', '--cache', report.cache)}\n"
         "Next, with a licence for Ego4D:\n"
         "  ego4d -o ego4d --datasets annotations clips --benchmarks av\n"
         "  egocache extract ego4d --for egoadapt\n"

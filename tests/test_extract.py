@@ -248,3 +248,39 @@ def test_each_change_recomputes_exactly_what_it_must(tmp_path, seed):
         assert (report.computed, entries(project.cache) - before) == (len(expected), wanted), edits
     project.extract(tmp_path / "afresh")
     assert snapshot(project.cache) == snapshot(tmp_path / "afresh")
+
+
+def test_two_recipes_of_a_stage_in_one_pass_feed_their_own_dependants(cache, dataset):
+    plain = egocache.open().recipe("grey").name
+    egocache.extract(stages=CHEAP, settings={"colour.offset": 8})
+    shifted, added = egocache.open().recipe("grey").name, dataset.add_clip()
+    egocache.extract(dataset.save(), stages=[egocache.open().recipe("colour").name, plain, shifted])
+    before, after = (egocache.open().read(name, f"{added}:a:100-700").values for name in (plain, shifted))
+    np.testing.assert_allclose(after - before, 8, atol=0.2)
+
+
+def test_one_stages_fault_spares_the_others_in_its_pass(dataset, tmp_path):
+    (faulty := tmp_path / "faulty.py").write_text(Path(STAGE_FILES["loudness"]).read_text().replace("abs(", "absent("))
+    report = egocache.extract(dataset.folder, stages=[str(faulty), STAGE_FILES["loudness"]])
+    assert (report.computed, {failure["stage"] for failure in report.failures}) == (3, {"faulty"})
+
+
+def test_a_recipe_that_fails_everywhere_does_not_hide_the_one_in_use(cache):
+    before = snapshot(cache)
+    assert egocache.extract(stages=CHEAP, settings={"colour.offset": 1e9}).failed == 6
+    assert snapshot(cache) == before
+
+
+def test_a_recipe_follows_its_moved_weights(dataset, tmp_path):
+    (weights := tmp_path / "gain.txt").write_text("0.5")
+    egocache.extract(dataset.folder, stages=CHEAP, settings={"colour.weights": str(weights)})
+    moved = weights.rename("moved.txt")
+    dataset.add_clip()
+    pinned = [egocache.open().recipe("grey").name]
+    assert egocache.extract(dataset.save(), stages=pinned, settings={"colour.weights": str(moved)}).computed == 2
+
+
+def test_boxes_that_match_no_speaker_are_pointed_out(dataset):
+    for box in dataset.boxes:
+        box["person"] = "A"
+    assert "same ids" in egocache.extract(dataset.save(), stages=CHEAP).warnings[0]

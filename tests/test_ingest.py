@@ -69,3 +69,27 @@ def test_bad_input_changes_nothing(cache, dataset):
 def test_ami_has_its_published_counts():
     assert egocache.ingest(SHARED / "ami").labelled == {"train": 11_256, "val": 7_053}
     assert egocache.open().utterances.id.is_unique
+
+
+def test_a_clip_id_in_two_datasets_at_once_is_refused(dataset, tmp_path):
+    with pytest.raises(InputError, match=r"'clip0' is in both"):
+        egocache.ingest(dataset.folder, Dataset(tmp_path / "other", clip_count=1).folder)
+
+
+def test_a_deleted_datasets_clips_are_not_replaced_unasked(cache, dataset, tmp_path):
+    shutil.rmtree(dataset.folder)
+    write_random_video(Dataset(tmp_path / "other", clip_count=1).folder / "0.mp4", seed=99)
+    with pytest.raises(InputError, match="--replace"):
+        egocache.ingest(tmp_path / "other")
+
+
+def test_a_moved_dataset_leaves_no_clips_behind(cache, dataset, tmp_path):
+    dataset.folder = dataset.folder.rename(tmp_path / "moved")
+    for table in dataset.clips, dataset.utterances, dataset.boxes:
+        table[:] = [row for row in table if row["clip"] != "clip1"]
+    assert egocache.ingest(dataset.save()).removed_clips == 1
+
+
+def test_tables_copied_without_their_videos_keep_their_features(cache, dataset, tmp_path):
+    copy = shutil.copytree(dataset.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("*.mp4"))
+    assert egocache.extract(copy, stages=CHEAP).reused == 9

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from egocache.heads.metrics import accuracy, map_interval, mean_average_precision
+from egocache.heads.metrics import accuracy, calibration_error, map_interval, mean_average_precision
 
 
 def official(labels, scores):
@@ -51,3 +51,17 @@ def test_the_interval_resamples_clips_not_rows():
     assert 5 < high - low < 25
     assert map_interval(*(np.repeat(each, 30) for each in (labels, scores, clips))) == pytest.approx((low, high))
     assert map_interval(labels, scores, np.zeros(200)) is None
+
+
+def test_calibration_error_weighs_each_bin_by_its_rows():
+    assert calibration_error([1, 1, 0, 1, 0], [0.95, 1.0, 0.9, 0.25, 0.25]) == pytest.approx((0.85 + 0.5) / 5)
+
+
+def test_a_paired_interval_is_of_the_gain():
+    rng = np.random.default_rng(0)
+    labels, clips = rng.integers(2, size=400), np.arange(400) // 20
+    weak = labels + rng.normal(0, 2, 400)
+    assert map_interval(labels, weak, clips, baseline=weak) == (0, 0)
+    gain = mean_average_precision(labels, weak + 0.3 * labels) - mean_average_precision(labels, weak)
+    low, high = map_interval(labels, weak + 0.3 * labels, clips, baseline=weak)
+    assert 0 < low < gain < high < low + 3

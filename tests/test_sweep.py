@@ -42,6 +42,11 @@ def test_a_sweep_tabulates_its_runs_and_resumes(learnable, file, monkeypatch):
     assert egocache.sweep(file, settings=SMALL, out="out") == result
     assert len(fitted) == 1
 
+    monkeypatch.setattr(training, "fit", lambda *_: 1 / 0)
+    failed = egocache.sweep(file, settings=SMALL | {"width": 16}, out="out")
+    assert set(failed.failures.values()) == {"ZeroDivisionError: division by zero"}
+    assert pd.read_csv("out/grid.csv").equals(table)
+
 
 def test_a_sweep_on_workers_gives_the_same_table(learnable, file):
     here = egocache.sweep(file, settings=SMALL, out="here")

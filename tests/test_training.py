@@ -81,8 +81,12 @@ def test_an_interrupted_run_resumes_exactly(learnable, monkeypatch):
             train(seed=3)
     with pytest.raises(InputError, match="has not finished") as error:
         egocache.evaluate("run")
+    first = egocache.open().recipe("colour").name
+    egocache.extract(stages=CHEAP, settings={"colour.offset": 8})  # the run keeps the recipes that it began with
     resumed = run_cli(*shlex.split(str(error.value).partition("with: egocache")[2]))
     assert "Resuming after epoch 1" in resumed.stderr
+    egocache.extract(stages=CHEAP)
+    assert Run("run").recipes["lips"].name == first
     assert weights("run") == weights(train("whole", seed=3).run)
 
 
@@ -154,10 +158,30 @@ def test_whisper_alone_is_enough_by_the_command_that_the_error_gives(dataset):
     assert list(Run(trained["run"]).recipes) == ["audio"]
 
 
-def test_the_adaptive_threshold_follows_equation_16_on_training_rows(learnable):
+def test_the_adaptive_threshold_follows_equation_16_on_training_rows(learnable, tmp_path):
+    def hide_val_faces(tables):
+        tables["boxes"] = tables["boxes"][~tables["boxes"]["clip"].isin(["clip7", "clip8"])]
+
+    egocache.extract(copy_of_tables(tmp_path, hide_val_faces), stages=CHEAP)
     scorer = Run(train(vmma_threshold="adaptive", vmma_k=2, epochs=1).run).load()
     shares = np.array([1] + [0] * 11)  # in every clip, the last utterance has no face
     assert scorer.head.threshold.item() == pytest.approx(shares.mean() + 2 * shares.std())
+
+
+def test_a_run_is_not_scored_with_an_edited_head(learnable, tmp_path):
+    head = tmp_path / "mine.py"
+    head.write_text("from egocache.heads.builtin import egoadapt\nclass Mine(egoadapt.EgoAdapt): pass\n")
+    egocache.train_head(str(head), out="run", settings=SMALL | {"epochs": 1})
+    head.write_text(head.read_text().replace("pass", "forward = lambda self, batch: batch.labels"))
+    with pytest.raises(InputError, match=r"mine\.py has changed since"):
+        egocache.evaluate("run")
+
+
+def test_an_input_of_the_wrong_layout_is_refused(learnable):
+    with pytest.raises(InputError, match=r"cannot be the 'audio'.*30 steps a second, and 50"):
+        train(audio="colour")
+    with pytest.raises(InputError, match=r"cannot be the 'noisy_audio'.*axes"):
+        train(psa=True, noisy_audio="loudness")
 
 
 def test_calibration_recovers_true_probabilities():
@@ -172,6 +196,7 @@ def test_buckets_hold_every_utterance_once(lengths, batch_size, shuffle):
     batches = bucket(lengths, batch_size, np.random.default_rng(0) if shuffle else None)
     assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
     assert all(1 <= len(batch) <= batch_size for batch in batches)
+    assert all(len(batch) == 1 or len(batch) * max(lengths[i] for i in batch) <= 8192 for batch in batches)
 
 
 def test_buckets_waste_little_on_padding():

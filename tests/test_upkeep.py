@@ -145,3 +145,23 @@ def test_gc_keeps_what_a_run_uses(cache, dataset):
     assert used.exists()
     egocache.gc(delete=True, old_recipes=True, forget_missing_runs=True)
     assert not used.exists()
+
+
+@pytest.mark.parametrize("damage", [delete, truncate])
+def test_a_damaged_recipe_is_named_and_repaired_and_loses_no_entry(cache, damage):
+    before = snapshot(cache)
+    damage(entry_of("loudness", "clip0").parent / "zarr.json")
+    assert [found.what for found in egocache.verify().damaged] == ["loudness"]
+    assert {recipe.stage for recipe in egocache.status().recipes} == {"colour", "grey"}
+    egocache.gc(delete=True, old_recipes=True)
+    assert egocache.extract(stages=CHEAP).computed == 0
+    assert snapshot(cache) == before
+
+
+def test_a_damaged_upstream_entry_is_repaired_by_the_next_extract(cache):
+    before = snapshot(cache)
+    flip_byte(entry_of("colour", "clip0") / "values/c.0.0")
+    shutil.rmtree(entry_of("grey", "clip0"))
+    assert "damaged" in egocache.extract(stages=CHEAP).failures[0]["cause"]
+    assert egocache.extract(stages=CHEAP).computed == 2
+    assert snapshot(cache) == before

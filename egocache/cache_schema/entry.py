@@ -110,7 +110,10 @@ class Entry:
         """An utterance's rows, in order of time: its own track, or its speaker's while it lasts."""
         track = self._track_index.get(span if self.recipe.tracks == "utterance" else span.speaker)
         if track is None:
-            raise NotExtractedError(f"{self.recipe.name} does not cover speaker {span.speaker}; see its settings.")
+            raise NotExtractedError(
+                f"{self.recipe.name} does not cover speaker {span.speaker} from {span.start_ms / 1000:g} s. "
+                "See its settings, or the file that it was imported from."
+            )
         start, stop = self._track_starts[track : track + 2]
         if self.recipe.tracks == "person":
             frames = frames_of(span.start_ms, span.end_ms)

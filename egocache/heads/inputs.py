@@ -15,11 +15,11 @@ EVALUATION_NOISE = "whisper-noisy-eval"
 def settings_for(cache: Cache, head: str, given: Mapping[str, object]) -> HeadSettings:
     """`given` is what the user set. Optional inputs that it leaves open take what the cache has."""
     kind = HEADS.find(head).Settings
-    defaults = kind.parse(given, f"head '{head}'").inputs()
+    defaults = kind.parse(given, f"head '{head}'")
     found = {
-        role: _first_in(cache, [stage, *mark.alternatives])
-        for role, stage in defaults.items()
-        if (mark := kind.roles()[role]).optional and role not in given
+        role: _first_in(cache, [getattr(defaults, role), *mark.alternatives])
+        for role, mark in kind.roles().items()
+        if mark.optional and role not in given
     }
     return kind.parse({**given, **found}, f"head '{head}'")
 
@@ -70,7 +70,7 @@ def _check_layout(head: str, role: str, mark: Input, recipe: Recipe) -> None:
     elif len(column.axes) != mark.axes:
         problem = f"each of its steps has {len(column.axes)} axes {dict(column.axes)}, and {mark.axes} are needed"
     elif mark.rate_hz not in (None, recipe.rate_hz):
-        problem = f"it has {recipe.rate_hz or 'no fixed number of'} steps a second, and {mark.rate_hz:g} are needed"
+        problem = f"it has {recipe.rate_hz or 0:g} steps a second, and {mark.rate_hz:g} are needed"
     else:
         return
     raise InputError(f"{recipe.name} cannot be the '{role}' of {head}: {problem}. Choose another with --set {role}=.")

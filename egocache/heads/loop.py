@@ -3,7 +3,6 @@
 import json
 import math
 import time
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,14 +10,13 @@ from torch import Tensor, nn
 
 from egocache.cache_schema.dataset import UtteranceDataset
 from egocache.heads.batching import batches
+from egocache.heads.checkpoint import Checkpoint, Record
 from egocache.heads.metrics import mean_average_precision
-from egocache.heads.run import Run, read_tensors, write_tensors
+from egocache.heads.run import Run, write_tensors
 from egocache.heads.scorer import Scorer, fit_platt
 from egocache.support.errors import EgocacheError
 from egocache.support.files import write_atomically
 from egocache.support.terminal import log, progress
-
-Record = dict[str, Any]
 
 
 def fit(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDataset, run: Run, seed: int) -> None:
@@ -40,7 +38,8 @@ def _optimise(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDatas
         scorer.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
     )
     if run.checkpoint.exists():
-        best, history = _restore(run, scorer, optimiser)
+        last, best, history = Checkpoint.restore(run.checkpoint, optimiser)
+        scorer.load_state_dict(last)
         log.info("Resuming after epoch %d", len(history))
     else:
         scorer.head.fit(training)
@@ -56,7 +55,8 @@ def _optimise(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDatas
         history.append(record | {"seconds": round(time.perf_counter() - started_s, 3)})
         if _best_epoch(history) == len(history):
             best = {name: tensor.clone() for name, tensor in scorer.state_dict().items()}
-        _save(run, scorer, optimiser, best, history)
+        write_atomically(run.metrics, "".join(json.dumps(record) + "\n" for record in history).encode())
+        Checkpoint(scorer.state_dict(), best, history).save(run.checkpoint, optimiser)
 
     scorer.load_state_dict(best)
 
@@ -97,24 +97,3 @@ def _best_epoch(history: list[Record]) -> int:
 
 def _labels(data: UtteranceDataset) -> Tensor:
     return torch.tensor([example.label for example in data.examples], dtype=torch.float32)
-
-
-def _save(
-    run: Run, scorer: Scorer, optimiser: torch.optim.Optimizer, best: dict[str, Tensor], history: list[Record]
-) -> None:
-    parts = {"last": scorer.state_dict(), "best": best, **optimiser.state_dict()["state"]}
-    tensors = {f"{part}/{name}": tensor for part, state in parts.items() for name, tensor in state.items()}
-    write_atomically(run.metrics, "".join(json.dumps(record) + "\n" for record in history).encode())
-    write_tensors(run.checkpoint, tensors, history)
-
-
-def _restore(run: Run, scorer: Scorer, optimiser: torch.optim.Optimizer) -> tuple[dict[str, Tensor], list[Record]]:
-    tensors, history = read_tensors(run.checkpoint)
-    parts: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in tensors.items():
-        part, _, name = key.partition("/")
-        parts.setdefault(part, {})[name] = tensor
-    scorer.load_state_dict(parts.pop("last"))
-    best = parts.pop("best")
-    optimiser.load_state_dict(optimiser.state_dict() | {"state": {int(i): state for i, state in parts.items()}})
-    return best, history

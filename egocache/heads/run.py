@@ -12,11 +12,11 @@ from torch import Tensor
 
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.seen import Seen
+from egocache.heads.head import HEADS
 from egocache.heads.scorer import Scorer
-from egocache.support.digests import digest_file
+from egocache.support.digests import digest_file, digest_json
 from egocache.support.errors import InputError
 from egocache.support.files import write_atomically, write_json
-from egocache.support.registry import is_file_reference
 from egocache.support.settings import as_options, command
 
 FORMAT = 1
@@ -25,7 +25,7 @@ FORMAT = 1
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     head: str  # a name, or the path of the user's file
-    code: str  # digest of that file
+    code: str  # digest of its code, unless it is built in
     settings: dict[str, Any]  # resolved
     given: dict[str, str]  # those that the user set
     training_only: list[str]  # roles
@@ -102,9 +102,9 @@ class Run:
 
 
 def code_of(head: str) -> str:
-    if is_file_reference(head) and not Path(head).is_file():
-        raise InputError(f"{head}: no such file. Put the head's file back there.")
-    return digest_file(Path(head)) if is_file_reference(head) else ""
+    """The digest of a head's code, unless it is built in."""
+    files = HEADS.outside_code(HEADS.find(head)).values()
+    return digest_json([digest_file(path) for path in files]) if files else ""
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], notes: object = None) -> None:

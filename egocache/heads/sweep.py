@@ -24,7 +24,7 @@ from egocache.support.digests import digest_json
 from egocache.support.errors import EgocacheError, InputError
 from egocache.support.files import write_atomically, write_csv
 from egocache.support.hardware import choose_device
-from egocache.support.registry import is_file_reference, name_of
+from egocache.support.registry import describe_error, is_file_reference, name_of
 from egocache.support.settings import Settings, as_options, read_settings
 from egocache.support.terminal import log
 
@@ -143,9 +143,9 @@ def _expand(plan: SweepFile, file: Path, overrides: Mapping[str, object]) -> lis
 def _trials(row: Row, seeds: list[int], cache: Cache, out: Path) -> list[Trial]:
     """Checked before anything trains. Rows that come to the same thing share their runs."""
     assert row.head
+    roles = HEADS.find(row.head).Settings.parse(row.settings, f"row '{row.name}'").roles()
     recipes = set_up(row.head, cache, row.settings, seeds[0], skip_incomplete=False).recipes
     # Pinned, so that an extraction during the sweep cannot change its inputs.
-    roles = HEADS.find(row.head).Settings.roles()
     pinned = row.settings | {role: recipes[role].name if role in recipes else None for role in roles}
     config = set_up(row.head, cache, pinned, seeds[0], skip_incomplete=False).config
     key = digest_json([config.head, config.code, config.settings, config.data])[:8]
@@ -162,7 +162,7 @@ def _run(cache: Cache | Path, trial: Trial, device: str) -> Result:
         labels, scores = Scored.of(run, cache, "val", device, labelled=True, skip_incomplete=False).headline
     except Exception as error:  # a user's head may raise anything
         log.debug("%s failed", trial.out, exc_info=True)
-        return Result(error=str(error) if isinstance(error, EgocacheError) else f"{type(error).__name__}: {error}")
+        return Result(error=str(error) if isinstance(error, EgocacheError) else describe_error(error))
     return Result(mean_average_precision(labels, scores), accuracy(labels, scores))
 
 

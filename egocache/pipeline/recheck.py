@@ -7,6 +7,7 @@ from egocache.cache_schema.coverage import entry_path, standing
 from egocache.cache_schema.entry import Entry
 from egocache.cache_schema.integrity import Damage, mark_damaged
 from egocache.cache_schema.recipe import in_order
+from egocache.pipeline.graph import IMPORTED
 from egocache.pipeline.job import run_job
 from egocache.pipeline.plan import Job
 from egocache.pipeline.scratch import scratch_copy
@@ -21,7 +22,8 @@ _MASK_DISAGREEMENT = 0.02
 
 def recheck(cache: Cache, clip_count: int, device: str) -> tuple[int, list[Damage]]:
     """The current recipes on some clips drawn at random. Returns how many entries were compared."""
-    recipes = in_order(map(cache.recipe, cache.stages))
+    current = in_order(map(cache.recipe, cache.stages))
+    recipes = [recipe for recipe in current if not any(IMPORTED in each.files for each in recipe.lineage)]
     jobs = [
         Job(clip, cache.catalog.utterances[clip.id], ready)
         for clip in map(cache.clip, cache.catalog.clips)

@@ -1,52 +1,13 @@
-"""All that `import egocache` offers: the workflows, and what is built on top of them."""
+"""Results that can be looked at."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from egocache.cache_schema.views import View
 from egocache.support.terminal import Described
-from egocache.workflows import (
-    dry_run,
-    evaluate,
-    export,
-    extract,
-    finetune,
-    gc,
-    import_features,
-    ingest,
-    open,
-    status,
-    submit,
-    sweep,
-    train_head,
-    use,
-    verify,
-)
-from egocache.workflows.opening import Location, Values, run_and_cache
+from egocache.workflows.opening import Location, Values, open, run_and_cache
 
 if TYPE_CHECKING:
     from egocache.prediction import Prediction
-
-__all__ = [
-    "View",
-    "dry_run",
-    "evaluate",
-    "export",
-    "extract",
-    "finetune",
-    "gc",
-    "import_features",
-    "ingest",
-    "open",
-    "predict",
-    "report",
-    "status",
-    "submit",
-    "sweep",
-    "train_head",
-    "use",
-    "verify",
-]
 
 
 def predict(
@@ -72,6 +33,7 @@ def report(
     out: Location = "report.html",
     faces: bool = True,
     split: str = "val",
+    skip_incomplete: bool = False,
     cache: Location | None = None,
     device: str = "auto",
 ) -> Described:
@@ -80,4 +42,6 @@ def report(
     from egocache.reporting import write_report
 
     opened = run_and_cache(runs[0], cache)[1] if runs else open(cache)
-    return write_report(opened, [Run(run) for run in runs], Path(out).expanduser(), faces, split, device)
+    return write_report(
+        opened, [Run(run) for run in runs], Path(out).expanduser(), faces, split, device, skip_incomplete
+    )
