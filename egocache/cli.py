@@ -57,7 +57,7 @@ def ingest(
 
 @app.command()
 def extract(
-    path: Annotated[Path | None, typer.Argument(help="A dataset to ingest first.")] = None,
+    path: Annotated[Path | None, typer.Argument(help="A dataset or video to ingest first.")] = None,
     stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A stage to compute. Repeatable.")] = None,
     needed_by: Annotated[str | None, typer.Option("--for", metavar="HEAD_OR_RUN", help="Compute its inputs.")] = None,
     assignments: Set = None,

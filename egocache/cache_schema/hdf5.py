@@ -16,7 +16,7 @@ from rich.filesize import decimal
 
 from egocache.cache_schema.annotations import Span, utterance_id
 from egocache.cache_schema.cache import Cache, describe_gaps
-from egocache.cache_schema.clip import Clip
+from egocache.cache_schema.clip import DETECTION_STAGES, Clip
 from egocache.cache_schema.entry import Entry, Rows
 from egocache.cache_schema.recipe import Column, Facet, Recipe
 from egocache.cache_schema.sealed import TEXT
@@ -93,7 +93,7 @@ def known_facets(clip: Clip) -> dict[Facet, str]:
 
 def _choose_recipes(cache: Cache, stages: Sequence[str]) -> list[Recipe]:
     by_stage: dict[str, Recipe] = {}
-    for recipe in map(cache.recipe, stages or cache.stages):
+    for recipe in map(cache.recipe, stages or [stage for stage in cache.stages if stage not in DETECTION_STAGES]):
         if (first := by_stage.setdefault(recipe.stage, recipe)).key != recipe.key:
             raise InputError(f"A file holds one recipe of a stage. Export {first.name} and {recipe.name} apart.")
     if not by_stage:

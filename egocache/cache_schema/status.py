@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from egocache.cache_schema.cache import Cache
+from egocache.cache_schema.clip import DETECTION_STAGES
 from egocache.cache_schema.coverage import Condition, coverage
 from egocache.cache_schema.recipe import Recipe
 from egocache.support.settings import command
@@ -67,6 +68,8 @@ def status(cache: Cache) -> Status:
 
 def _status_of(cache: Cache, recipe: Recipe, current: Recipe) -> RecipeStatus:
     standings = coverage(cache.store, recipe, map(cache.clip, cache.catalog.clips))
+    if recipe.stage in DETECTION_STAGES:  # they run only where annotations are lacking
+        standings = {clip: found for clip, found in standings.items() if found.condition != "absent"}
     ready = {clip: found.group for clip, found in standings.items() if found.group}
     steps, present = (sum(group.attributes[name] for group in ready.values()) for name in ("steps", "present_steps"))
     return RecipeStatus(

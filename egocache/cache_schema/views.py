@@ -53,9 +53,11 @@ class View:
             return own
         others = (self._read_person(entry, span, person) for person in entry.people if person != span.speaker)
         people = [own, *(other for other in others if other.present.any())]
+        values, times, present = (
+            np.stack([getattr(p, name) for p in people]) for name in ("values", "times", "present")
+        )
         return Features(
-            *(np.stack([getattr(person, name) for person in people]) for name in ("values", "times", "present")),
-            extras={name: np.stack([person.extras[name] for person in people]) for name in own.extras},
+            values, times, present, {name: np.stack([p.extras[name] for p in people]) for name in own.extras}
         )
 
     def _read_person(self, entry: Entry, span: Span, person: str) -> Features:
@@ -75,7 +77,7 @@ class View:
             columns = {name: _reduce(column, cells, "mean") for name, column in columns.items()}
         if self.pool:
             columns = {name: _reduce(column, [np.flatnonzero(present)], self.pool) for name, column in columns.items()}
-            present, times = present.any(keepdims=True), np.array([start_ms / 1000])
+            present, times = np.array([present.any()]), np.array([start_ms / 1000])
         return Features(columns.pop("values"), times, present, columns)
 
 
@@ -89,7 +91,7 @@ def _cells(begin: Array, end: Array | None, present: npt.NDArray[np.bool_], coun
         stops = np.searchsorted(begin, middles, side="right")
         starts = np.where(np.r_[-np.inf, end][stops] > middles, stops - 1, stops)
     kept = np.flatnonzero(present)
-    return [kept[start:stop] for start, stop in zip(kept.searchsorted(starts), kept.searchsorted(stops), strict=True)]
+    return [kept[start:stop] for start, stop in kept.searchsorted(np.column_stack([starts, stops]))]
 
 
 def _reduce(column: Array, cells: Sequence[Rows], how: Literal["mean", "max"]) -> Array:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from egocache.cache_schema.dataset import UtteranceDataset
 from egocache.heads.batching import batches
 from egocache.heads.checkpoint import Checkpoint, Record
-from egocache.heads.metrics import mean_average_precision
 from egocache.heads.run import Run, write_tensors
-from egocache.heads.scorer import Scorer, fit_platt
+from egocache.heads.scorer import Scorer
+from egocache.heads.selection import best_record, judge
 from egocache.support.errors import EgocacheError
 from egocache.support.files import write_atomically
 from egocache.support.terminal import log, progress
@@ -45,15 +45,15 @@ def _optimise(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDatas
         scorer.head.fit(training)
         best, history = {}, []
 
-    while len(history) < settings.epochs and len(history) - _best_epoch(history) < settings.patience:
+    while len(history) < settings.epochs and len(history) - best_record(history)["epoch"] < settings.patience:
         started_s = time.perf_counter()
         record: Record = {"epoch": len(history) + 1}
         record["loss"] = _train_epoch(scorer, optimiser, training, seed, record["epoch"])
         if len(tuning):
-            record |= _judge(scorer, tuning)
+            record |= judge(scorer.logits(tuning).utterances, _labels(tuning))
         log.info("  ".join(f"{name} {value:.4g}" for name, value in record.items() if value is not None))
         history.append(record | {"seconds": round(time.perf_counter() - started_s, 3)})
-        if _best_epoch(history) == len(history):
+        if best_record(history)["epoch"] == len(history):
             best = {name: tensor.clone() for name, tensor in scorer.state_dict().items()}
         write_atomically(run.metrics, "".join(json.dumps(record) + "\n" for record in history).encode())
         Checkpoint(scorer.state_dict(), best, history).save(run.checkpoint, optimiser)
@@ -81,18 +81,6 @@ def _train_epoch(
     if not math.isfinite(mean := total.item() / len(data)):
         raise EgocacheError(f"The loss became {mean} in epoch {epoch}. Try a lower learning_rate.")
     return mean
-
-
-def _judge(scorer: Scorer, data: UtteranceDataset) -> Record:
-    logits, labels = scorer.logits(data).utterances, _labels(data)
-    slope, offset = fit_platt(logits, labels)
-    loss = nn.functional.binary_cross_entropy_with_logits(slope * logits + offset, labels)
-    return {"tuning_loss": loss.item(), "tuning_map": mean_average_precision(labels.numpy(), logits.numpy())}
-
-
-def _best_epoch(history: list[Record]) -> int:
-    """By the tuning split's loss after calibration, which is steadier than its mAP; without one, the last."""
-    return min(history, key=lambda r: (r.get("tuning_loss", 0), -r["epoch"]), default={"epoch": 0})["epoch"]
 
 
 def _labels(data: UtteranceDataset) -> Tensor:

@@ -11,7 +11,6 @@ import numpy.typing as npt
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.sealed import Array
-from egocache.pipeline.clip_data import ClipData
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, sounds_at
 from egocache.pipeline.stage.audio import AudioStage, Speech, UtteranceStage
 from egocache.pipeline.task import Task
@@ -31,10 +30,6 @@ class _Decoded(NamedTuple):
     window: Window
     speech: Speech
     heard: npt.NDArray[np.bool_]  # [samples]
-
-
-def spans_for(stage: AudioStage, clip: ClipData) -> list[Span]:
-    return stage.listens_to(clip)
 
 
 def windows_of(spans: Sequence[Span]) -> list[Window]:

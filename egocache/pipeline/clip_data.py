@@ -18,6 +18,11 @@ class ClipData:
             raise InputError(f"Stage '{self._recipe.stage}' uses '{facet}'. Add that to its `reads`.")
 
     @property
+    def is_detected(self) -> bool:
+        """For the wording of warnings only: results must not depend on it."""
+        return bool(self._clip.detected)
+
+    @property
     def id(self) -> str:
         self._require("id")
         return self._clip.id

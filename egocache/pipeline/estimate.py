@@ -163,14 +163,14 @@ def _try_features(
 
 def _work(stage: Stage, recipe: Recipe, job: Job, store: Store) -> int:
     """How much a stage has to do for a clip, in units of like cost."""
-    from egocache.pipeline.audio_pass import spans_for, windows_of
+    from egocache.pipeline.audio_pass import windows_of
     from egocache.pipeline.face_pass import Wanted
 
     clip = ClipData(store, recipe, job.clip, job.utterances)
     if isinstance(stage, FaceStage):
         return int(Wanted.by(stage, clip).has_box.sum()) if clip.media else 0
     if isinstance(stage, AudioStage):
-        return len(windows_of(spans_for(stage, clip))) if clip.media else 0
+        return len(windows_of(stage.listens_to(clip))) if job.clip.media else 0
     return 1
 
 

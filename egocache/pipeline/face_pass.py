@@ -80,7 +80,7 @@ def run(tasks: Sequence[Task]) -> None:
     for task, counts in zip(tasks, lost, strict=True):
         task.warnings += [f"{count:,} face boxes {why}; those frames are masked" for why, count in counts.items()]
     for task, own in zip(tasks, wanted, strict=True):
-        if media and len(task.clip.faces) and len(own.frame) and not own.has_box.any():
+        if media and len(task.clip.faces) and len(own.frame) and not (own.has_box.any() or task.clip.is_detected):
             task.warnings.append(
                 "it has face boxes, and none on a speaker while they speak; every frame is masked. Check that "
                 "boxes and utterances use the same ids and clock"

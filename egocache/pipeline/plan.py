@@ -58,6 +58,9 @@ class Job:
             u.span for u in self.utterances if recipe.settings.get("wearer", True) or u.span.speaker != self.clip.wearer
         ]
         lengths_s = [self.whole_s] if self.whole_s else [(span.end_ms - span.start_ms) / 1000 for span in spans]
+        if recipe.tracks == "person" and (context_s := recipe.settings.get("context_s")):  # as if all were in view
+            gaps_s = np.diff([0, *sorted(span.end_ms / 1000 for span in spans)])
+            lengths_s = [gaps_s.clip(max=context_s).sum()] * len({span.speaker for span in spans} - {self.clip.wearer})
         steps = sum(length_s * (recipe.rate_hz or 0) + 1 for length_s in lengths_s)
         step_bytes = sum(
             np.prod(column.shape) * (64 if column.dtype == TEXT else np.dtype(column.dtype).itemsize)

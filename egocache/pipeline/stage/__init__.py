@@ -4,8 +4,21 @@ The pipeline does the rest: keys, decoding, batching, masks and the commit. Keep
 import, and load torch and weights in `load`, which is called only when there is work to do.
 """
 
-from egocache.pipeline.stage.audio import AudioSettings, AudioStage, Speech
+from egocache.pipeline.stage.audio import AudioSettings, AudioStage, Speech, UtteranceStage
 from egocache.pipeline.stage.base import DerivedStage, Precision, Stage
 from egocache.pipeline.stage.face import FaceSettings, FaceStage
+from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
 
-__all__ = ["AudioSettings", "AudioStage", "DerivedStage", "FaceSettings", "FaceStage", "Precision", "Speech", "Stage"]
+__all__ = [
+    "AudioSettings",
+    "AudioStage",
+    "DerivedStage",
+    "FaceSettings",
+    "FaceStage",
+    "ParticipantSettings",
+    "ParticipantStage",
+    "Precision",
+    "Speech",
+    "Stage",
+    "UtteranceStage",
+]

@@ -11,11 +11,11 @@ from pydantic import Field
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.sealed import Array
+from egocache.pipeline.bundled import mtcnn_files
 from egocache.pipeline.faces import Face, boxes_of, crop_all, squares_around
 from egocache.pipeline.image_model import ImageModel, ImageSettings
 from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
 from egocache.pipeline.stages.landmark_pose import fit_rotation
-from egocache.pipeline.stages.landmarks import mtcnn_files
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime

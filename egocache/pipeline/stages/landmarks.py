@@ -1,7 +1,6 @@
 """Five points on the speaker's face in each frame: the eyes, the nose and the mouth's corners."""
 
 from collections.abc import Mapping, Sequence
-from importlib.metadata import distribution
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +9,7 @@ from pydantic import Field
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.sealed import Array
+from egocache.pipeline.bundled import mtcnn_files
 from egocache.pipeline.faces import Face
 from egocache.pipeline.stage import FaceSettings, FaceStage
 
@@ -18,11 +18,6 @@ if TYPE_CHECKING:
 
 
 MIN_CONFIDENCE = 0.7
-
-
-def mtcnn_files() -> dict[str, Path]:
-    data = Path(str(distribution("facenet-pytorch").locate_file("facenet_pytorch/data")))
-    return {net: data / f"{net}.pt" for net in ("pnet", "rnet", "onet")}
 
 
 class Landmarks(FaceStage):

@@ -10,10 +10,11 @@ from pydantic import Field
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.sealed import Array
+from egocache.pipeline.bundled import mtcnn_files
 from egocache.pipeline.faces import Face, Floats, boxes_of
 from egocache.pipeline.stage import Precision
 from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
-from egocache.pipeline.stages.landmarks import MIN_CONFIDENCE, mtcnn_files
+from egocache.pipeline.stages.landmarks import MIN_CONFIDENCE
 from egocache.pipeline.weights import file_or_download
 from egocache.support.errors import InputError
 
