@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from egocache.cache_schema.dataset import Batch, UtteranceDataset
+from egocache.heads.resident import Resident
 from egocache.support.prefetch import prefetched
 
 _POOL_BATCHES = 16  # utterances are sorted within pools this large: little padding, and still well mixed
@@ -29,7 +30,9 @@ def bucket(lengths: Sequence[int], batch_size: int, rng: np.random.Generator | N
 
 
 def batches(
-    data: UtteranceDataset, batch_size: int, device: torch.device, rng: np.random.Generator | None = None
+    data: UtteranceDataset | Resident, batch_size: int, device: torch.device, rng: np.random.Generator | None = None
 ) -> Iterator[Batch]:
     buckets = bucket([len(example.frames) for example in data.examples], batch_size, rng)
+    if isinstance(data, Resident):
+        return map(data.batch, buckets)
     return prefetched(data.collate([data[index] for index in rows]).to(device) for rows in buckets)

@@ -49,6 +49,7 @@ class HeadSettings(Settings):
     weight_decay: float = Field(0.01, ge=0)
     max_gradient_norm: float = Field(1.0, gt=0)
     calibrate: bool = Field(True, description="Fit scores to probabilities on the tuning split")
+    swap_overconfident: bool = Field(True, description="Make fine-tuned inputs no more telling than on unseen rows")
     unknown_speakers: bool = Field(False, description='Also train on speaker "-1"')
 
     @classmethod

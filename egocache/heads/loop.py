@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from egocache.cache_schema.dataset import UtteranceDataset
 from egocache.heads.batching import batches
 from egocache.heads.checkpoint import Checkpoint, Record
+from egocache.heads.overconfidence import swap_shares, swapped
+from egocache.heads.resident import Resident, held_if_small
 from egocache.heads.run import Run, write_tensors
 from egocache.heads.scorer import Scorer
 from egocache.heads.selection import best_record, judge
@@ -45,12 +48,14 @@ def _optimise(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDatas
         scorer.head.fit(training)
         best, history = {}, []
 
+    swaps = swap_shares(training, tuning) if settings.swap_overconfident else {}
+    held_training, held_tuning = (held_if_small(data, scorer.slope.device) for data in (training, tuning))
     while len(history) < settings.epochs and len(history) - best_record(history)["epoch"] < settings.patience:
         started_s = time.perf_counter()
         record: Record = {"epoch": len(history) + 1}
-        record["loss"] = _train_epoch(scorer, optimiser, training, seed, record["epoch"])
+        record["loss"] = _train_epoch(scorer, optimiser, held_training, swaps, seed, record["epoch"])
         if len(tuning):
-            record |= judge(scorer.logits(tuning).utterances, _labels(tuning))
+            record |= judge(scorer.logits(held_tuning).utterances, _labels(tuning))
         log.info("  ".join(f"{name} {value:.4g}" for name, value in record.items() if value is not None))
         history.append(record | {"seconds": round(time.perf_counter() - started_s, 3)})
         if best_record(history)["epoch"] == len(history):
@@ -62,7 +67,12 @@ def _optimise(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDatas
 
 
 def _train_epoch(
-    scorer: Scorer, optimiser: torch.optim.Optimizer, data: UtteranceDataset, seed: int, epoch: int
+    scorer: Scorer,
+    optimiser: torch.optim.Optimizer,
+    data: UtteranceDataset | Resident,
+    swaps: Mapping[str, float],
+    seed: int,
+    epoch: int,
 ) -> float:
     settings, device = scorer.head.settings, scorer.slope.device
     rng = np.random.default_rng([seed, epoch])
@@ -71,7 +81,7 @@ def _train_epoch(
     total = torch.zeros((), device=device)
     with progress(f"Epoch {epoch}", len(data), "utterances") as advance:
         for batch in batches(data, settings.batch_size, device, rng):
-            loss = scorer.head.loss(batch)
+            loss = scorer.head.loss(swapped(batch, swaps))
             optimiser.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(scorer.parameters(), settings.max_gradient_norm, foreach=True)

@@ -12,6 +12,7 @@ from egocache.cache_schema.dataset import Batch, UtteranceDataset
 from egocache.cache_schema.recipe import Recipe
 from egocache.heads.batching import batches
 from egocache.heads.head import HEADS, Head, per_utterance
+from egocache.heads.resident import Resident
 
 _SCORING_BATCH = 64
 
@@ -37,15 +38,15 @@ class Scorer(nn.Module):
         self.register_buffer("offset", torch.tensor(0.0))
 
     @torch.no_grad()
-    def logits(self, data: UtteranceDataset, edit: Callable[[Batch], Batch] = lambda batch: batch) -> Logits:
+    def logits(self, data: UtteranceDataset | Resident, edit: Callable[[Batch], Batch] = lambda batch: batch) -> Logits:
         """Before calibration. `edit` changes each batch first."""
         self.eval()
         by_id: dict[str, tuple[Tensor, Tensor]] = {}
         for batch in batches(data, _SCORING_BATCH, self.slope.device):
             output = self.head(edit(batch))
             frames = output.reshape(len(output), -1).expand_as(batch.frames).cpu()
-            rows = zip(batch.ids, per_utterance(output, batch).cpu(), frames, batch.frames.cpu(), strict=True)
-            by_id |= {name: (logit, row[mask]) for name, logit, row, mask in rows}
+            rows = zip(batch.ids, per_utterance(output, batch).cpu(), frames, batch.frames.sum(1).tolist(), strict=True)
+            by_id |= {name: (logit, row[:count]) for name, logit, row, count in rows}
         utterances, frame_rows = zip(*(by_id[example.id] for example in data.examples), strict=True)
         return Logits(torch.stack(utterances), list(frame_rows))
 

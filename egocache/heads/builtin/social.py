@@ -36,7 +36,9 @@ class SocialSettings(HeadSettings):
     width: int = Field(32, ge=1)
     members: int = Field(5, ge=1, le=64, description="Networks that train side by side, and are averaged")
     dropout: float = Field(0.2, ge=0, lt=1)
-    embedding_dropout: float = Field(0.5, ge=0, lt=1, description="Of the features of text, audio and lips")
+    embedding_dropout: float = Field(0.5, ge=0, lt=1, description="Of the features of audio and lips")
+    text_dropout: float = Field(0.9, ge=0, lt=1, description="Of the text's features")
+    text_scale: float = Field(0.25, gt=0, description="Small, or the topic of a conversation is learnt by heart")
     modality_dropout: float = Field(0.25, ge=0, lt=1, description="How often a stream is withheld in training")
     context_dropout: float = Field(0.05, ge=0, lt=1, description="How often the history is withheld in training")
     batch_size: int = Field(64, ge=1)
@@ -115,8 +117,12 @@ class Social(Head):
         settings = self.settings
         values = self.standardise[role](stream.values)
         if role in _EMBEDDINGS:
-            values = nn.functional.dropout(values[:, 0], settings.embedding_dropout, self.training)
-            evidence = self.streams[role](values[None] * (settings.width / values.shape[1]) ** 0.5)
+            is_text = role == "text"
+            dropout, scale = (
+                (settings.text_dropout, settings.text_scale) if is_text else (settings.embedding_dropout, 1)
+            )
+            values = nn.functional.dropout(values[:, 0], dropout, self.training)
+            evidence = self.streams[role](values[None] * scale * min(settings.width / values.shape[1], 1) ** 0.5)
         else:
             evidence = self.streams[role](_summarise(replace(stream, values=values))[None])
         is_given = stream.present.any(dim=1)[:, None]
