@@ -122,7 +122,7 @@ def _status(status: "Status") -> None:
     rows = [
         (
             ("* " if r.current else "  ") + r.recipe,
-            f"{r.ready:,}/{status.clips:,}",
+            f"{r.ready:,}/{r.ready + len(r.problems):,}",
             decimal(r.size_bytes),
             "" if r.present_share is None else f"{1 - r.present_share:.0%}",
             " ".join(f"{key}={value}" for key, value in r.settings.items()),

@@ -65,6 +65,10 @@ class Clip(msgspec.Struct, frozen=True, kw_only=True):
         return bool(self.detected) and self.detected_in != self.facets["media"]
 
     @property
+    def awaits_detection(self) -> bool:
+        return self.has_stale_detections or bool({*self.detectable} - self.detected.keys())
+
+    @property
     def facets(self) -> dict[Facet, str]:
         media = self.media.identity if self.media else ""
         framing = f"{self.media.box_frame_width} {self.media.box_only}" if self.media else ""

@@ -69,7 +69,9 @@ def status(cache: Cache) -> Status:
 def _status_of(cache: Cache, recipe: Recipe, current: Recipe) -> RecipeStatus:
     standings = coverage(cache.store, recipe, map(cache.clip, cache.catalog.clips))
     if recipe.stage in DETECTION_STAGES:  # they run only where annotations are lacking
-        standings = {clip: found for clip, found in standings.items() if found.condition != "absent"}
+        standings = {
+            clip: found for clip, found in standings.items() if found.group or cache.clip(clip).awaits_detection
+        }
     ready = {clip: found.group for clip, found in standings.items() if found.group}
     steps, present = (sum(group.attributes[name] for group in ready.values()) for name in ("steps", "present_steps"))
     return RecipeStatus(
