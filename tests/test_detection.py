@@ -2,8 +2,10 @@
 
 import csv
 import warnings
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -20,7 +22,7 @@ from egocache.pipeline.backbones.vad import VoiceDetector
 from egocache.pipeline.detection.evidence import LipMotion
 from egocache.pipeline.detection.speech import STEP_S, Voice
 from egocache.pipeline.detection.tracking import Tracker
-from egocache.pipeline.detection.turns import Turn, find_turns, join, mark_wearer, spans_of
+from egocache.pipeline.detection.turns import Turn, find_turns, join, mark_wearer, spans_of, split_long
 from egocache.pipeline.media.audio import whole_sound
 from egocache.pipeline.media.video import Sample, pictures_at
 
@@ -148,12 +150,31 @@ def test_faces_take_the_names_of_given_speakers(dialogue, tmp_path):
 
 
 def test_a_short_reply_between_a_faces_sentences_is_not_given_to_that_face():
-    """The demo's sample is synthetic, and annotated: its wearer speaks from 2.74 to 3.66 s."""
+    """The demo's sample is synthetic, and annotated: after two sentences, its wearer speaks from 2.74 to 3.66 s."""
     (sample,) = Path(egocache.__file__).parent.glob("demo/sample/v2/clips/2db055de*.mp4")
     pictures = list(zip(np.arange(0, 180, 2) / 30, pictures_at(Media(path=str(sample)), range(0, 180, 2)), strict=True))
     _, utterances = detected(write_video("start.mkv", pictures, [(0, sound_of(sample)[:96_000])], rate_hz=16_000))
-    assert list(utterances.speaker) == ["face1", "unseen", "face1"]
-    assert (utterances.start[1], utterances.end[1]) == pytest.approx((2.74, 3.66), abs=0.2)
+    assert list(utterances.speaker) == ["face1", "face1", "unseen", "face1", "face1"]
+    assert (utterances.start[2], utterances.end[2]) == pytest.approx((2.74, 3.66), abs=0.2)
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_a_face_in_pixels_that_are_not_square_is_found_and_boxed_in_the_files_own(is_turned):
+    picture = astronaut()[20:220:2, 130:330:2]
+    narrow = np.asarray(Image.fromarray(picture).resize((40, 100)))
+    pictures = [(time_s, np.rot90(narrow, -is_turned).copy()) for time_s in (0, 0.3)]
+    egocache.ingest(write_video("square.mp4", [(time_s, picture.copy()) for time_s in (0, 0.3)]))
+    with av.open(write_video("v.mp4", pictures)) as source, av.open("narrow.mp4", "w") as file:
+        stream = file.add_stream("libx264", rate=30)
+        stream.height, stream.width = pictures[0][1].shape[:2]
+        stream.codec_context.sample_aspect_ratio = Fraction(5, 2) ** (-1 if is_turned else 1)
+        stream.set_display_rotation(90 * is_turned)
+        for frame in [*source.decode(), None]:
+            file.mux(stream.encode(frame))
+    egocache.extract("narrow.mp4", stages=["faces"])
+    cache = egocache.open()
+    found, square = (read_boxes(cache.store, clip.annotations["faces"]) for clip in cache.catalog.clips.values())
+    np.testing.assert_allclose(found.xywh[0] * (2.5, 1, 2.5, 1), square.xywh[0], atol=7)
 
 
 def track_lengths(views):
@@ -214,9 +235,12 @@ def test_unbroken_speech_is_split_where_another_mouth_takes_over(lag_s):
 @pytest.mark.parametrize(
     ("levels_db", "speakers", "expected"),
     [
-        ([-20, -38, -22, -40], "????", "w?w?"),
+        ([-20, -38, -22, -40], "????", "????"),
         ([-20, -26, -22, -25], "????", "????"),
         ([-20, -20, -20, -20, -20, -20, -60], "???????", "???????"),
+        ([-20, -38, -22, -40], "?a?a", "wawa"),
+        ([-20, -26, -22, -25], "?a??", "?a??"),
+        ([-20, -50, -50, -50, -24], "?aaab", "?aaab"),
         ([-20, -38, -36], "?a?", "wa?"),
         ([-20, -38, -21], "a??", "a??"),
     ],
@@ -225,6 +249,13 @@ def test_the_wearer_is_unseen_and_clearly_louder_than_others(levels_db, speakers
     voice = Voice(np.ones(0), np.repeat(levels_db, 50), np.ones(0))
     turns = [Turn(who.replace("?", "unseen"), range(50 * i, 50 * i + 50), 50 * i) for i, who in enumerate(speakers)]
     assert "".join(turn.speaker for turn in mark_wearer(turns, voice, "w", 10)).replace("unseen", "?") == expected
+
+
+def test_a_long_turn_is_cut_at_its_longest_pauses_and_not_within_a_word():
+    voiced = np.ones(300, bool)
+    voiced[20:25] = voiced[50:58] = voiced[100:107] = voiced[200:203] = False
+    parts = split_long(Turn("a", range(300), 0), voiced, longest_s=2)
+    assert [part.steps for part in parts] == [range(54), range(54, 103), range(103, 300)]
 
 
 @settings(max_examples=20)

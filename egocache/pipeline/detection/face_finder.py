@@ -10,6 +10,7 @@ from facenet_pytorch import MTCNN
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.runtime import Runtime
+from egocache.pipeline.media.aspect import stretch_of, stretched
 from egocache.pipeline.media.video import Picture, Sample, sample_pictures
 from egocache.support.prefetch import prefetched
 
@@ -26,10 +27,11 @@ class FaceFinder:
 
     def scan(self, media: Media, stride: int) -> Iterator[tuple[Sample, Array]]:
         """Each sampled picture with its faces [n, 5]: x, y, width and height in that picture, and confidence."""
+        stretch = stretch_of(media)
         for batch in prefetched(self._batches(media, stride)):
             distinct = {id(sample.picture): sample.picture for sample in batch}  # slow video repeats its pictures
-            found = dict(zip(distinct, self._find(list(distinct.values())), strict=True))
-            yield from ((sample, found[id(sample.picture)]) for sample in batch)
+            found = dict(zip(distinct, self._find([stretched(p, stretch) for p in distinct.values()]), strict=True))
+            yield from ((sample, found[id(sample.picture)] / np.r_[stretch, 1]) for sample in batch)
 
     def _batches(self, media: Media, stride: int) -> Generator[list[Sample], None, None]:
         samples = sample_pictures(media, stride, self._scale_for)

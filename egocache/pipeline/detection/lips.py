@@ -22,6 +22,7 @@ from egocache.pipeline.detection.evidence import LipMotion
 from egocache.pipeline.detection.speech import STEP_S
 from egocache.pipeline.detection.stage import OnTime
 from egocache.pipeline.faces import Face, crop_all
+from egocache.pipeline.media.aspect import stretch_of, stretched
 from egocache.pipeline.media.video import pictures_at
 from egocache.support.prefetch import prefetched
 
@@ -101,11 +102,12 @@ def _faces_at(media: Media, boxes: Boxes, frames: npt.NDArray[np.int64]) -> Iter
     table = table[~np.isnan(table[:, 2])]
     table = table[table[:, 0].argsort(kind="stable")]
     wanted, firsts, counts = np.unique(table[:, 0].astype(int), return_index=True, return_counts=True)
-    earlier = None
+    earlier, stretch = None, stretch_of(media)
     for picture, frame, start, count in zip(pictures_at(media, map(int, wanted)), wanted, firsts, counts, strict=True):
         if picture is not None and picture is not earlier:  # slow video repeats its pictures
+            shown = stretched(picture, stretch)
             for row in table[start : start + count]:
-                if face := Face.take(picture, row[2:]):
+                if face := Face.take(shown, row[2:] * stretch):
                     yield _Seen(boxes.people[int(row[1])], int(frame), face)
         earlier = picture
 

@@ -19,10 +19,7 @@ _OUT_OF_SIGHT = -0.05  # evidence per step. A speaker who is lost for a moment i
 _SWITCH, _SWITCH_IN_PAUSE, _SWITCH_AT_NEW_VOICE = 12.0, 9.0, 2.0
 _PAUSE_S = 0.15
 
-# Shares of all speech. A few murmurs or one laugh must not pass for a group of their own.
-_LEAST_OTHERS, _LEAST_WEARER = 0.2, 0.1
-_BULK = 0.8  # of a group
-_LEAST_SEEN_S = 1.0  # of speech from faces, to tell how loud other people are
+_LEAST_SEEN_S = 1.0  # of a face's speech, to tell how loud it is
 
 
 class Turn(NamedTuple):
@@ -66,36 +63,22 @@ def _best_path(scores: Array, switch_costs: Array) -> Array:
 
 
 def mark_wearer(turns: list[Turn], voice: Voice, wearer: str, margin_db: float) -> list[Turn]:
-    """Unseen turns become the wearer's if they are louder than other people's by the margin.
+    """Unseen turns become the wearer's if they are louder, by the margin, than every face that speaks.
 
-    Others are the faces that speak or, without any, the quieter group, if the turns fall into two.
+    Only a face is known not to be the wearer. Without one, loud and quiet speech may as well be two bystanders'.
     """
     levels_db = np.array([np.quantile(voice.level_db[turn.steps], 0.8) for turn in turns])
-    lengths = np.array([len(turn.steps) for turn in turns])
-    is_seen = np.array([turn.speaker != UNSEEN for turn in turns])
-    if lengths[is_seen].sum() >= steps_in(_LEAST_SEEN_S):
-        threshold_db = np.average(levels_db[is_seen], weights=lengths[is_seen]) + margin_db
-    else:
-        threshold_db = _between_groups(levels_db, lengths, margin_db)
+    lengths, speakers = np.array([len(turn.steps) for turn in turns]), np.array([turn.speaker for turn in turns])
+    faces_db = [
+        np.average(levels_db[is_own], weights=lengths[is_own])
+        for face in set(speakers) - {UNSEEN}
+        if lengths[is_own := speakers == face].sum() >= steps_in(_LEAST_SEEN_S)
+    ]
+    threshold_db = max(faces_db, default=np.inf) + margin_db
     return [
         turn._replace(speaker=wearer) if turn.speaker == UNSEEN and level_db >= threshold_db else turn
         for turn, level_db in zip(turns, levels_db, strict=True)
     ]
-
-
-def _between_groups(levels_db: Array, weights: Array, margin_db: float) -> float:
-    """The level that best parts loud speech from quiet; infinite unless most of each lies a margin from the other."""
-    order = levels_db.argsort()
-    levels_db, shares = levels_db[order], np.cumsum(weights[order]) / weights.sum()
-    splits = np.flatnonzero((shares >= _LEAST_OTHERS) & (shares <= 1 - _LEAST_WEARER))
-    quiet = shares[splits]
-    gaps_db = (
-        levels_db[shares.searchsorted(quiet + (1 - _BULK) * (1 - quiet))]
-        - levels_db[shares.searchsorted(_BULK * quiet)]
-    )
-    if not len(splits) or gaps_db.max() < margin_db:
-        return np.inf
-    return float(levels_db[splits[gaps_db.argmax()] + 1])
 
 
 def join(turns: list[Turn], max_pause_s: float) -> list[Turn]:
@@ -110,6 +93,19 @@ def join(turns: list[Turn], max_pause_s: float) -> list[Turn]:
         else:
             joined.append(turn)
     return joined
+
+
+def split_long(turn: Turn, voiced: Flags, longest_s: float) -> list[Turn]:
+    """Cut in the middle of its longest pause, again and again, since each sentence may have another addressee."""
+
+    def cuts(steps: range) -> list[int]:
+        pause = max(runs_of(~voiced[steps]), key=len, default=range(0))
+        if len(steps) <= steps_in(longest_s) or len(pause) < steps_in(_PAUSE_S):
+            return []
+        return [*cuts(steps[: pause.start]), steps[pause[len(pause) // 2]], *cuts(steps[pause.stop :])]
+
+    edges = turn.steps.start, *cuts(turn.steps), turn.steps.stop
+    return [turn._replace(steps=range(*ends)) for ends in pairwise(edges)]
 
 
 def spans_of(turns: Sequence[Turn]) -> list[Span]:

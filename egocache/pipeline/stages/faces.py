@@ -29,6 +29,7 @@ class Faces(DetectionStage):
         frame_stride: int = Field(3, ge=1, le=int(MAX_GAP_S * GRID_HZ), description="Search one frame in this many")
         max_unseen_s: float = Field(2, ge=MAX_GAP_S, le=60, description="A track outlasts this long out of sight")
 
+    version = 2
     batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 1, "cuda": 16}  # on a CPU, one picture fits the cache
 
     @property

@@ -22,8 +22,9 @@ class Speakers(DetectionStage):
     class Settings(settings.Settings):
         threshold: float = Field(0.5, gt=0, lt=1, description="The probability at which speech begins")
         max_pause_s: float = Field(0.5, ge=0, le=10, description="A longer pause ends an utterance")
+        split_over_s: float = Field(2, gt=0, description="A longer utterance is cut at its short pauses too")
         find_wearer: bool = Field(True, description="Turn it off if nobody wears the camera")
-        wearer_db: float = Field(10, gt=0, description="How much louder than others the wearer is")
+        wearer_db: float = Field(10, gt=0, description="How much louder than any face the wearer is")
         boxes: Literal["detected", "given"] = Field("detected", description="Chosen by extract, for each clip")
 
     tracks = "utterance"
@@ -50,7 +51,7 @@ class Speakers(DetectionStage):
 
     def detect(self, clip: ClipData, upstream: Mapping[str, Entry], on_time: OnTime) -> Detection:
         from egocache.pipeline.detection.speech import Voice
-        from egocache.pipeline.detection.turns import find_turns, join, mark_wearer, spans_of
+        from egocache.pipeline.detection.turns import find_turns, join, mark_wearer, spans_of, split_long
 
         voice = Voice.read(upstream["voice"])
         voiced = voice.voiced(self.settings.threshold)
@@ -62,6 +63,7 @@ class Speakers(DetectionStage):
         if self.settings.find_wearer:
             turns = mark_wearer(turns, voice, clip.wearer, self.settings.wearer_db)
         turns = join(turns, self.settings.max_pause_s)
+        turns = [part for turn in turns for part in split_long(turn, voiced, self.settings.split_over_s)]
         spans = spans_of(turns)
         steps = Steps(
             track=np.arange(len(spans)),
@@ -69,4 +71,10 @@ class Speakers(DetectionStage):
             present=np.ones(len(spans), dtype=bool),
             columns={"values": np.array([[voice.probability[turn.steps].mean()] for turn in turns])},
         )
-        return Detection(spans, [steps])
+        notes = []
+        if wearer_ms := sum(span.end_ms - span.start_ms for span in spans if span.speaker == clip.wearer):
+            notes.append(
+                f"{wearer_ms / 1000:.1f} s of loud speech is taken for the wearer's, and is not scored. "
+                "If nobody wears the camera, use --set speakers.find_wearer=false"
+            )
+        return Detection(spans, [steps], notes)
