@@ -65,7 +65,8 @@ def test_a_plain_video_is_scored_in_a_cache_of_its_own_and_only_once(run, learna
 
 def test_detection_settings_last_for_one_command(run):
     video = write_video("v.mp4", [(time_s, astronaut()) for time_s in (0, 0.5)])
-    assert "no face" in " ".join(egocache.predict(run, video, settings={"faces.min_size_px": 400}).warnings)
+    for _ in "computed", "reused":
+        assert "no face" in " ".join(egocache.predict(run, video, settings={"faces.min_size_px": 400}).warnings)
     assert "no face" not in " ".join(egocache.predict(run, video).warnings)
 
 
@@ -124,6 +125,7 @@ def test_the_rendering_marks_the_speaker_and_keeps_sound_and_picture_in_step(run
     assert np.ptp(speaking) > 100
     assert np.ptp(silent) < 30 < 180 < silent.min()
     egocache.predict(run, annotated, render="out.mp4", cache="cache")  # ours may be replaced
+    assert egocache.ingest(".").dropped["videos that predict rendered"] == 1
 
 
 @pytest.mark.parametrize(
@@ -137,6 +139,21 @@ def test_a_users_files_are_never_replaced(run, name, options):
     with pytest.raises(InputError, match=r"did not write it|is the input video"):
         egocache.predict(run, video, **options)
     assert stamp_of(Path(name)) == before
+
+
+@pytest.mark.parametrize("name", ["v.csv", "v.vtt"])
+def test_results_that_were_edited_are_not_replaced(run, name):
+    video = write_video("v.mp4", [(0, flat(90))])
+    egocache.predict(run, video)
+    Path(name).write_text(edited := Path(name).read_text().strip() + ",label\n")
+    with pytest.raises(InputError, match="did not write it as it is now"):
+        egocache.predict(run, video)
+    assert Path(name).read_text() == edited
+
+
+def test_a_table_is_no_video(run, annotated):
+    with pytest.raises(InputError, match="is not a video"):
+        egocache.predict(run, annotated.with_name("clips.csv"))
 
 
 @needs_shared

@@ -1,6 +1,7 @@
 """Plain videos from ingest through detection to labelled tables."""
 
 import csv
+import os
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -11,7 +12,7 @@ from ego4d_files import clip, media_path, talk, write_download
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from skimage.data import astronaut
-from support import CHEAP, CHEAP_INPUTS, SHARED, needs_shared, snapshot, still_boxes, write_tables, write_video
+from support import CHEAP, CHEAP_INPUTS, SHARED, flat, needs_shared, snapshot, still_boxes, write_tables, write_video
 
 import egocache
 from egocache.cache_schema.catalog import read_boxes
@@ -92,7 +93,7 @@ def test_a_replaced_video_is_detected_again_and_never_keeps_the_old_speech(video
     egocache.extract(video, stages=LOUDNESS)
     before = spans()
     shutil.copy(recordings[1], video)
-    with pytest.raises(InputError, match="detection is not done"):
+    with pytest.raises(InputError, match=r"detection is not done .*--stage speakers@"):  # with its settings
         egocache.export("tables")
     assert egocache.extract(stages=LOUDNESS).computed == DETECTION + 1
     assert spans() not in (before, [])
@@ -186,6 +187,27 @@ def test_labelled_tables_train_without_computing_anything_again(recordings):
     assert [clip.annotations for clip in egocache.open().catalog.clips.values()] == annotations
     assert snapshot("cache") == before
     assert Path(egocache.train_head("egoadapt", settings=CHEAP_INPUTS | {"epochs": 1}).run).is_dir()
+
+
+def test_labels_never_go_unread_or_missing_without_a_word(tmp_path, caplog):
+    write_video("v.mp4", [(0, flat(90))])
+    clips, spoken = [{"clip": "c", "media": "../v.mp4"}], {"clip": "c", "speaker": "a", "start": 0, "end": 1}
+    labelled, blank = (write_tables(tmp_path / n, clips, [spoken | {"label": n[1:]}]) for n in ("a1", "b"))
+    egocache.ingest(labelled)
+    egocache.ingest(labelled)
+    assert not caplog.messages
+    egocache.ingest(blank)
+    assert f"1 labels from {labelled} are replaced by none" in caplog.text
+
+    copy = Path(shutil.copy(labelled / "utterances.csv", blank / "Utterances (1).csv"))
+    os.utime(blank / "utterances.csv", (0, 0))
+    with pytest.raises(InputError, match=r"would not be read\. Name it"):
+        egocache.ingest(copy)
+    egocache.ingest(blank)
+    assert "is newer than utterances.csv, and is not read" in caplog.text
+    (blank / "utterances.csv").unlink()
+    with pytest.raises(InputError, match=r"\(1\)\.csv would not be read"):
+        egocache.ingest(blank)
 
 
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])

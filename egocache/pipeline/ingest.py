@@ -206,12 +206,26 @@ def _merge(
                 f"Clip '{clip.id}' of {root} differs from the clip of that id ingested from {old.source}. "
                 "Rename it, use another --cache, or replace the earlier one with `ingest --replace`."
             )
+    _warn_of_lost_labels(catalog, roots, new)
     gone = {clip.id for clip in catalog.clips.values() if clip.source in roots} - {clip.id for clip, _ in new}
     for clip_id in gone:
         catalog.remove(clip_id)
     for clip, utterances in new:
         _put(store, catalog, clip, utterances)
     return len(gone)
+
+
+def _warn_of_lost_labels(catalog: Catalog, roots: set[str], new: Sequence[tuple[Clip, list[Utterance]]]) -> None:
+    """An older export of the same videos takes their clips over, as any other does."""
+    lost = Counter[str]()
+    for clip, utterances in new:
+        if (old := catalog.clips.get(clip.id)) and old.source not in roots:
+            before, after = (
+                {u.span for u in own if u.label is not None} for own in (catalog.utterances[old.id], utterances)
+            )
+            lost[old.source] += len(before - after)
+    for source, count in (+lost).items():
+        log.warning("%d labels from %s are replaced by none. Ingest that again to get them back.", count, source)
 
 
 def _merge_videos(store: Store, catalog: Catalog, new: Sequence[Clip], dropped: Counter[str]) -> dict[str, str]:

@@ -83,7 +83,8 @@ def _obstacle(cache: Cache, clip: Clip) -> str | None:
         return "tables cannot describe Ego4D's timing and crops"
     if clip.has_stale_detections or {*clip.detectable} - clip.detected.keys():
         stage = "speakers" if "spans" in clip.detectable else "faces"
-        return f"detection is not done (run: {cache.extract_command([stage])})"
+        pinned = cache.recipe(stage).name if stage in cache.current else stage  # a bare name resets its settings
+        return f"detection is not done (run: {cache.extract_command([pinned])})"
     return None if cache.catalog.utterances[clip.id] else "there is no speech to label"
 
 

@@ -9,6 +9,7 @@ from platformdirs import user_cache_path
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.catalog import read_boxes
 from egocache.cache_schema.clip import Clip
+from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.dataset import Example
 from egocache.cache_schema.store import Store
 from egocache.heads.head import dataset_for
@@ -16,10 +17,10 @@ from egocache.heads.run import Run
 from egocache.heads.scorer import Scorer
 from egocache.pipeline.extract import extract
 from egocache.pipeline.ingest import ingest
+from egocache.pipeline.sources.videos import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from egocache.prediction import rendering
 from egocache.prediction.annotator import Annotator
-from egocache.prediction.verdicts import SIGNATURES, Verdict, clock, write_verdicts
-from egocache.reporting import refuse_foreign
+from egocache.prediction.verdicts import SUFFIXES, Verdict, check_replaceable, clock, write_verdicts
 from egocache.reporting.clips import Presence, texts_of
 from egocache.reporting.pictures import FaceRecipes
 from egocache.support.digests import digest_json, remembered_digest
@@ -65,9 +66,10 @@ def predict(
     `settings` are for detection. Features are made by the run's own recipes, from faces cropped as in training.
     """
     trained = Run(run)
-    if not video.is_file():
-        raise InputError(f"{video} is not a file. Name one video.")
+    if not (video.is_file() and video.suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES):
+        raise InputError(f"{video} is not a video or sound file. Name one, such as an .mp4, .mov or .wav.")
     paths = _output_paths(video, out)
+    check_replaceable(paths)
     if render:
         if render.exists() and render.samefile(video):
             raise InputError(f"--render {render} is the input video. Choose another name.")
@@ -83,12 +85,16 @@ def predict(
     opened = Cache(store.root)
     clip = opened.clip(clip_id)
     assert clip.media
-    warnings = list(extracted.warnings)
+    warnings = []
 
     def warn(text: str) -> None:
-        log.warning("%s", text)
+        if text not in extracted.warnings:
+            log.warning("%s", text)
         warnings.append(text)
 
+    entries = [standing(store, opened.recipe(name), clip).group for name in extracted.recipes]  # reused ones too
+    for text in dict.fromkeys(text for entry in entries if entry for text in entry.attributes["warnings"]):
+        warn(f"Clip {clip_id}: {text}")
     if clip.media.digest in trained.seen.media:
         warn(f"{run} was fitted on this video, so these scores say nothing of how it does on new ones.")
     verdicts = _judge(opened, trained, scorer, clip)
@@ -115,12 +121,9 @@ def _output_paths(video: Path, out: Path | None) -> dict[str, Path]:
     stem = out or Path()
     if stem.is_dir():
         stem /= video.stem
-    elif stem.suffix in SIGNATURES:
+    elif stem.suffix in SUFFIXES:
         stem = stem.with_suffix("")
-    paths = {suffix: stem.with_name(stem.name + suffix) for suffix in SIGNATURES}
-    for suffix, path in paths.items():
-        refuse_foreign(path, SIGNATURES[suffix])
-    return paths
+    return {suffix: stem.with_name(stem.name + suffix) for suffix in SUFFIXES}
 
 
 def _judge(cache: Cache, run: Run, scorer: Scorer, clip: Clip) -> list[Verdict]:

@@ -26,8 +26,8 @@ class Annotator:
         self._all_boxes, self._pose = boxes, pose
         self._window = range(0)
 
-    def draw(self, image: Image.Image, frame: int, scale: float) -> None:
-        """`scale` takes boxes to the image's pixels."""
+    def draw(self, image: Image.Image, frame: int, scale: Array) -> None:
+        """`scale` [4] takes boxes to the image's pixels."""
         if frame not in self._window:
             self._look_up(range(frame, frame + _WINDOW_FRAMES))
         draw, unit_px = ImageDraw.Draw(image), max(min(image.size) // 240, 1)

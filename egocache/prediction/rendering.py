@@ -18,34 +18,26 @@ from PIL import Image
 
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import GRID_HZ
+from egocache.pipeline.media.aspect import stretch_of, stretched
 from egocache.pipeline.media.container import clip_origin_s, open_media, stated_duration_s
 from egocache.pipeline.media.video import sample_pictures
+from egocache.pipeline.sources.videos import RENDERED, is_rendering
 from egocache.prediction.annotator import Annotator
-from egocache.support.errors import InputError, MediaError
+from egocache.support.errors import InputError
 from egocache.support.files import sync
 from egocache.support.prefetch import prefetched
 from egocache.support.terminal import progress
 
 _SHORTER_SIDE_PX = 480, 1080  # large enough for legible labels, and no larger than looking needs
 _SOUND_HZ = 48_000
-_COMMENT = "Annotated by egocache"
 
 
 def check_destination(path: Path) -> None:
     """Only an earlier rendering may be replaced."""
     if path.suffix.lower() != ".mp4":
         raise InputError(f"--render {path}: the video is written as MP4, so end its name with .mp4.")
-    try:
-        is_free = not path.exists() or _comment_of(path) == _COMMENT
-    except MediaError:
-        is_free = False
-    if not is_free:
+    if path.exists() and not is_rendering(path):
         raise InputError(f"{path} exists, and this command did not write it. Move it, or choose another name.")
-
-
-def _comment_of(path: Path) -> str | None:
-    with open_media(Media(path=str(path))) as container:
-        return container.metadata.get("comment")
 
 
 def render(media: Media, annotator: Annotator, path: Path) -> bool:
@@ -57,7 +49,7 @@ def render(media: Media, annotator: Annotator, path: Path) -> bool:
     partial = path.with_name(f".{uuid.uuid4().hex}.partial").absolute()
     try:
         with av.open(partial, "w", "mp4", {"movflags": "faststart"}) as file:
-            file.metadata["comment"] = _COMMENT
+            file.metadata["comment"] = RENDERED
             video = file.add_stream("libx264", GRID_HZ, {"preset": "veryfast", "crf": "21"})
             video.width, video.height = first_picture.width, first_picture.height
             video.codec_context.colorspace, video.thread_type = Colorspace.ITU709, "AUTO"
@@ -80,12 +72,14 @@ def _pictures(media: Media, annotator: Annotator) -> Generator[av.VideoFrame, No
     def scale_for(shorter_side_px: int) -> float:
         return min(max(shorter_side_px, _SHORTER_SIDE_PX[0]), _SHORTER_SIDE_PX[1]) / shorter_side_px
 
-    reformatter, done = VideoReformatter(), 0
+    reformatter, stretch, done = VideoReformatter(), stretch_of(media), 0
     with progress("Rendering", stated_duration_s(media) * GRID_HZ, "frames") as advance:
-        for frame, picture, scale in sample_pictures(media, 1, scale_for):
+        for frame, stored, scale in sample_pictures(media, 1, scale_for):
+            picture = stretched(stored, stretch)
             height, width = picture.shape[:2]
             image = Image.fromarray(picture[: height // 2 * 2, : width // 2 * 2])  # H.264 needs even sides
-            annotator.draw(image, frame, width / media.box_frame_width if media.box_frame_width else scale)
+            box_scale = stored.shape[1] / media.box_frame_width if media.box_frame_width else scale
+            annotator.draw(image, frame, box_scale * stretch)
             lead_in = [(0, Image.new("RGB", image.size))] if frame and not done else []  # the sound starts first
             for number, shown in *lead_in, (frame, image):
                 rgb = av.VideoFrame.from_ndarray(np.asarray(shown), "rgb24")

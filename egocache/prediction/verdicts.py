@@ -6,6 +6,9 @@ from dataclasses import asdict, astuple, dataclass, fields
 from pathlib import Path
 
 from egocache.cache_schema.timing import to_ms
+from egocache.reporting import refuse_foreign
+from egocache.support.digests import digest_file
+from egocache.support.errors import InputError
 from egocache.support.files import write_atomically, write_csv, write_json
 
 
@@ -29,16 +32,28 @@ class Verdict:
 
 _COLUMNS = [field.name for field in fields(Verdict)]
 
-# How each kind of file begins, which tells ours from a user's subtitles or a camera's sidecar.
-SIGNATURES = {".csv": ",".join(_COLUMNS).encode(), ".json": b'"generator": "egocache"', ".vtt": b"WEBVTT egocache"}
+SUFFIXES = ".csv", ".json", ".vtt"
+
+
+def check_replaceable(paths: dict[str, Path]) -> None:
+    """The JSON records the other files' digests, which tell ours from a user's subtitles, labels or corrections."""
+    refuse_foreign(paths[".json"], b'"generator": "egocache"')
+    written = paths[".json"].read_bytes() if paths[".json"].exists() else b""
+    for path in paths[".csv"], paths[".vtt"]:
+        if path.exists() and not (path.is_file() and digest_file(path).encode() in written):
+            raise InputError(
+                f"{path} exists, and this command did not write it as it is now. Move it, or choose another --out."
+            )
 
 
 def write_verdicts(paths: dict[str, Path], verdicts: Sequence[Verdict], about: dict[str, object]) -> None:
-    """`paths` has a file for each suffix in `SIGNATURES`."""
+    """`paths` has a file for each of `SUFFIXES`."""
     rows = [[int(cell) if isinstance(cell, bool) else cell for cell in astuple(verdict)] for verdict in verdicts]
     write_csv(paths[".csv"], _COLUMNS, rows)
-    write_json(paths[".json"], {"generator": "egocache", **about, "utterances": list(map(asdict, verdicts))})
-    write_atomically(paths[".vtt"], SIGNATURES[".vtt"] + "".join(map(_cue, verdicts)).encode() + b"\n")
+    write_atomically(paths[".vtt"], f"WEBVTT{''.join(map(_cue, verdicts))}\n".encode())
+    digests = {suffix: digest_file(paths[suffix]) for suffix in (".csv", ".vtt")}
+    document = {"generator": "egocache", **about, "digests": digests, "utterances": list(map(asdict, verdicts))}
+    write_json(paths[".json"], document)
 
 
 def _cue(verdict: Verdict) -> str:

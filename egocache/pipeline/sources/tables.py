@@ -16,6 +16,7 @@ from egocache.cache_schema.timing import LONGEST_CLIP_S, to_ms
 from egocache.pipeline.sources.base import WEARER, MediaRef, Reading, SourceClip
 from egocache.pipeline.sources.spreadsheet import Columns, Sheet, read_sheet
 from egocache.support.errors import InputError
+from egocache.support.terminal import log
 
 XYWH = ["x", "y", "width", "height"]
 CLIP_COLUMNS = Columns(
@@ -29,6 +30,9 @@ BOX_COLUMNS = Columns(("clip", "person", "time", *XYWH), optional={"kind": "face
 MAIN_FILES = ("clips.csv", "utterances.csv")
 SPLIT_SYNONYMS = {"valid": "val", "validation": "val"}
 MOST_PIXELS = 100_000
+# What "Save as" or a second download makes of the optional tables, such as utterances.xlsx or boxes (1).csv.
+LOOKALIKES = {"utterances.csv": "utterances?", "boxes.csv": "box(es)?"}
+LOOKALIKE_ENDING = r"([^a-z].*)?\.(csv|tsv|xlsx?|ods|numbers)"
 
 
 def recognises(path: Path) -> bool:
@@ -43,6 +47,9 @@ def read(path: Path) -> Reading:
     files = _csv_files(folder)
     if "clips.csv" not in files:
         raise InputError(f"{folder / 'clips.csv'} is absent. Tables need {' and '.join(MAIN_FILES)}.")
+    if path.is_file() and path.name.lower() not in (*MAIN_FILES, "boxes.csv"):
+        raise InputError(f"{path} would not be read. Name it clips.csv, utterances.csv or boxes.csv.")
+    _check_lookalikes(folder, files)
 
     dropped: Counter[str] = Counter()
     clips = _clips(files["clips.csv"], dropped)
@@ -85,6 +92,18 @@ def _folder(path: Path) -> Path:
 def _csv_files(folder: Path) -> dict[str, Path]:
     """By lower-case name: a Boxes.csv that works on Windows must not be overlooked on Linux."""
     return {file.name.lower(): file for file in sorted(folder.glob("*.[cC][sS][vV]"))}
+
+
+def _check_lookalikes(folder: Path, files: dict[str, Path]) -> None:
+    """Annotations under another name must not give way to detection, or to an older file, unnoticed."""
+    for name, stem in LOOKALIKES.items():
+        for other in sorted(folder.iterdir()):
+            if other.name.lower() == name or not re.fullmatch(stem + LOOKALIKE_ENDING, other.name.lower()):
+                continue
+            if name not in files:
+                raise InputError(f"{other} would not be read. Save it as {name} (CSV UTF-8), or move it away.")
+            if other.lstat().st_mtime > files[name].lstat().st_mtime:
+                log.warning("%s is newer than %s, and is not read. Save it under that name to use it.", other, name)
 
 
 def _clips(path: Path, dropped: Counter[str]) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Container
+from contextlib import suppress
 from pathlib import Path
 
 from egocache.cache_schema.clip import Media
@@ -15,10 +16,14 @@ from egocache.support.terminal import log
 VIDEO_SUFFIXES = {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"}
 VIDEO_SUFFIXES |= {".ogv", ".ts", ".webm", ".wmv"}
 SOUND_SUFFIXES = {".aac", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".wav"}
+RENDERED = "Annotated by egocache"  # the comment in a video that `predict` drew on
 
 
 def find(path: Path, dropped: Counter[str]) -> list[Path]:
-    """The file, or the videos below a folder (its sound files if it has none), leaving out those that are damaged."""
+    """The file, or the videos below a folder (its sound files if it has none).
+
+    A folder's damaged files are left out. So are renderings, which would bring the same speech in under a new digest.
+    """
     if not path.is_dir():
         is_media = path.is_file() and path.suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES
         return [_checked(path)] if is_media else []
@@ -34,8 +39,18 @@ def find(path: Path, dropped: Counter[str]) -> list[Path]:
         raise errors[0]
     for problem in errors:
         log.warning("Left out: %s", problem)
+    own = [file for file in found if not is_rendering(file)]
     dropped.update({"files that cannot be used": len(errors), "sound files beside videos": len(videos and sounds)})
-    return found
+    dropped["videos that predict rendered"] += len(found) - len(own)
+    return own
+
+
+def is_rendering(path: Path) -> bool:
+    from egocache.pipeline.media.container import open_media
+
+    with suppress(MediaError), open_media(Media(path=str(path))) as container:
+        return container.metadata.get("comment") == RENDERED
+    return False
 
 
 def _checked(path: Path) -> Path:

@@ -14,7 +14,9 @@ const isWrong = (utterance, score) => score != null && score >= 0.5 !== Boolean(
 const kindOf = (clip, { speaker, label }) => (
   speaker === clip.wearer ? "wearer" : label === null ? "unlabelled" : label ? "positive" : "negative"
 );
-const nameOf = (clip, speaker) => (speaker === "-1" ? "unknown" : speaker === clip.wearer ? `${speaker} (wearer)` : speaker);
+const nameOf = (clip, speaker) => (
+  speaker === "-1" ? "unknown" : speaker === clip.wearer && speaker !== "wearer" ? `${speaker} (wearer)` : speaker
+);
 const clock = (ms, digits = 1) => {
   const seconds = Number((ms / 1000).toFixed(digits));
   return `${Math.floor(seconds / 60)}:${(seconds % 60).toFixed(digits).padStart(digits ? digits + 3 : 2, "0")}`;
