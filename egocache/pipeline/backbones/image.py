@@ -21,14 +21,15 @@ class ImageEncoder:
 
     def __init__(self, model: "ImageModel", runtime: Runtime) -> None:
         try:
-            tower, inputs = _from_open_clip(model) if model.library == "open_clip" else _from_timm(model)
+            self._tower, inputs = (_from_open_clip if model.library == "open_clip" else _from_timm)(model, runtime)
             height, width = np.broadcast_to(inputs["size"], 2).tolist()
             self.size_px: tuple[int, int] = width, height
             self.resample = Resampling[inputs["interpolation"].upper()]
             self._mean, self._std = tuple(inputs["mean"]), tuple(inputs["std"])
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # each family of models fails in its own way on files that are not its own
             raise model.unusable(error) from None
-        self._tower = runtime.prepare(tower)
         self._runtime = runtime
 
     def __call__(self, crops: Array) -> Array:
@@ -38,9 +39,11 @@ class ImageEncoder:
             return to_numpy(self._tower(images))
 
 
-def _from_open_clip(model: "ImageModel") -> tuple[nn.Module, dict[str, Any]]:
+def _from_open_clip(model: "ImageModel", runtime: Runtime) -> tuple[nn.Module, dict[str, Any]]:
     """Only the image tower is read; the text tower is 40% of CLIP's file."""
     import open_clip
+
+    from egocache.pipeline.backbones.class_token import prepare_tower
 
     config = model.config["model_cfg"]
     vision = config["vision_cfg"] | {"timm_model_pretrained": False, "output_tokens": False}
@@ -52,10 +55,11 @@ def _from_open_clip(model: "ImageModel") -> tuple[nn.Module, dict[str, Any]]:
         names = [name for name in list(file.keys()) if name.startswith("visual.")]
         tower.load_state_dict({name.removeprefix("visual."): file.get_tensor(name) for name in names}, assign=True)
     defaults = {"mean": open_clip.OPENAI_DATASET_MEAN, "std": open_clip.OPENAI_DATASET_STD, "interpolation": "bicubic"}
-    return tower.float(), defaults | model.config.get("preprocess_cfg", {}) | {"size": tower.image_size}
+    inputs = defaults | model.config.get("preprocess_cfg", {}) | {"size": tower.image_size}
+    return prepare_tower(tower.float(), runtime), inputs
 
 
-def _from_timm(model: "ImageModel") -> tuple[nn.Module, dict[str, Any]]:
+def _from_timm(model: "ImageModel", runtime: Runtime) -> tuple[nn.Module, dict[str, Any]]:
     import timm
 
     # Loaded whole and cut afterwards: with `num_classes=0`, timm would let missing tensors pass.
@@ -66,4 +70,4 @@ def _from_timm(model: "ImageModel") -> tuple[nn.Module, dict[str, Any]]:
         shape = network.eval()(torch.zeros(1, 3, *inputs["input_size"][1:])).shape
     if shape != (1, model.width):
         raise ValueError(f"it gives {tuple(shape[1:])} features, and its config.json says {model.width}")
-    return network.to(memory_format=torch.channels_last), inputs | {"size": inputs["input_size"][1:]}
+    return runtime.prepare(network.to(memory_format=torch.channels_last)), inputs | {"size": inputs["input_size"][1:]}

@@ -52,10 +52,18 @@ class Runtime:
         ):
             yield
 
-    def images(self, crops: Array, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
+    def upload(self, values: Array | Tensor) -> Tensor:
+        """To a GPU, through pinned memory and without waiting for the work that it has queued."""
+        tensor = torch.as_tensor(values)
+        if tensor.is_cpu and self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor
+
+    def images(self, crops: Array | Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
         """Bytes [n, height, width, 3] to normalised floats [n, 3, height, width], converted on the device."""
-        pixels = torch.from_numpy(crops).to(self.device).float()
-        shift, scale = (255 * torch.tensor(values, device=self.device) for values in (mean, std))
+        pixels = self.upload(crops).float()
+        # As long as a row of pixels, since a CPU does not vectorise over three values.
+        shift, scale = (self.upload(255 * torch.tensor(each).expand(pixels.shape[2:])) for each in (mean, std))
         return pixels.sub_(shift).div_(scale).permute(0, 3, 1, 2)
 
 

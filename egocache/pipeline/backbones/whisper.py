@@ -1,4 +1,8 @@
-"""Whisper's encoder on single utterances, each as if zero-padded to 30 s."""
+"""Whisper's encoder on single utterances, each as if zero-padded to 30 s.
+
+The padding cannot be cut, as speech attends to it. It can be thinned: a few of its steps are kept, and attention
+weighs each as the number of steps that it stands for.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +12,11 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.functional import gelu, scaled_dot_product_attention
+from torch.nn.functional import gelu
 from torch.nn.utils.rnn import pad_sequence
 
 from egocache.cache_schema.sealed import Array
+from egocache.pipeline.backbones.kernels import attend, pack_linears
 from egocache.pipeline.backbones.pretrained import load_pretrained
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform
@@ -20,6 +25,7 @@ _WINDOW_STEPS = 1500
 _STEP_SAMPLES = 320
 _RINGING_STEPS = 5  # this far into the padding, the spectrogram and convolutions have become constant
 _DENSE_PADDING_STEPS = 25  # never thinned
+_RAMP_STEPS = 160  # after those, the stride grows to its full size over this many
 
 
 class WhisperEncoder:
@@ -27,7 +33,7 @@ class WhisperEncoder:
         """`layer` counts as transformers' `hidden_states` do, in which only the last is normalised."""
         if 0 < layer < len(encoder.layers):
             encoder.layers, encoder.layer_norm = encoder.layers[:layer], nn.Identity()
-        self._encoder = runtime.prepare(encoder)
+        self._encoder = pack_linears(runtime.prepare(encoder))
         self._log_mel = transformers.WhisperFeatureExtractor(feature_size=encoder.config.num_mel_bins)
         self._runtime, self._stride = runtime, padding_stride
         # Encoders with equal identities give the same steps.
@@ -51,7 +57,7 @@ class WhisperEncoder:
 
     def _encode(self, waveforms: Sequence[Waveform], token_count: int) -> Tensor:
         """The first `token_count` of the steps that thinning keeps."""
-        device = self._runtime.device
+        device, dtype = self._runtime.device, self._runtime.dtype
         lengths = list(map(_step_count, waveforms))
         computed_steps = min(max(lengths) + _RINGING_STEPS, _WINDOW_STEPS)
         mel = self._log_mel(
@@ -64,16 +70,14 @@ class WhisperEncoder:
 
         kept, weights = zip(*(_thin(length, self._stride) for length in lengths), strict=True)
         positions = pad_sequence(list(kept), batch_first=True).to(device)  # [batch, tokens]
-        # A token's log weight in attention lets it stand for its dropped neighbours; weight 0 masks it.
-        log_weights = pad_sequence(list(weights), batch_first=True).log().to(device)[:, None, None, :]
-        bias = None if self._stride == 1 else log_weights.to(self._runtime.dtype)
+        bias = None if self._stride == 1 else _bias(pad_sequence(list(weights), batch_first=True), self._runtime)
 
         with self._runtime.inference():
             hidden = self._embed(mel, positions)
             *layers, last = self._encoder.layers
             for layer in layers:
-                hidden = _apply(layer, hidden, bias, hidden.shape[1])
-            return self._encoder.layer_norm(_apply(last, hidden, bias, token_count))
+                hidden = _apply(layer, hidden, bias, hidden.shape[1], dtype)
+            return self._encoder.layer_norm(_apply(last, hidden, bias, token_count, dtype))
 
     def _embed(self, mel: Tensor, positions: Tensor) -> Tensor:
         """Padding beyond `mel` repeats its last step but one; the very last step feels the window's edge."""
@@ -94,25 +98,38 @@ def _step_count(waveform: Waveform) -> int:
 
 
 def _thin(length: int, stride: int) -> tuple[Tensor, Tensor]:
-    """The positions to keep, and how many steps each stands for."""
+    """The positions to keep, and how many steps each stands for. Speech attends most to the nearest padding."""
     dense = min(length + _DENSE_PADDING_STEPS, _WINDOW_STEPS)
-    starts = torch.cat([torch.arange(dense), torch.arange(dense, _WINDOW_STEPS, stride)])
-    counts = starts.diff(append=torch.tensor([_WINDOW_STEPS]))
-    return starts + counts // 2, counts.float()
+    edges = list(range(dense + 1))
+    while edges[-1] < _WINDOW_STEPS:
+        gap = min(2 + (stride - 1) * (edges[-1] - dense) // _RAMP_STEPS, stride)
+        edges.append(min(edges[-1] + gap, _WINDOW_STEPS))
+    counts = torch.tensor(edges).diff()
+    return torch.tensor(edges[:-1]) + counts // 2, counts.float()
 
 
-def _apply(layer: Any, hidden: Tensor, bias: Tensor | None, query_count: int) -> Tensor:
-    """One encoder layer, for the first `query_count` tokens only."""
+def _bias(weights: Tensor, runtime: Runtime) -> Tensor:
+    """From tokens' weights [batch, tokens], what to add to attention's logits. Weight 0 masks a token.
+
+    To itself a token counts once, since steps attend to themselves far more than to their neighbours. Counted
+    in full, it fails to become one of the attention sinks that Whisper forms in the padding, and steps of
+    speech turn into sinks in its place.
+    """
+    bias = weights.log().to(runtime.device, runtime.dtype)[:, None].repeat(1, weights.shape[1], 1)
+    bias.diagonal(dim1=1, dim2=2).zero_()
+    return bias
+
+
+def _apply(layer: Any, hidden: Tensor, bias: Tensor | None, query_count: int, dtype: torch.dtype) -> Tensor:
+    """One encoder layer, for the first `query_count` tokens only. It adds to `hidden` in place."""
     attention = layer.self_attn
-    normed = layer.self_attn_layer_norm(hidden)
-    query, key, value = (
-        projected.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
-        for projected in (
-            attention.q_proj(normed[:, :query_count]),
-            attention.k_proj(normed),
-            attention.v_proj(normed),
-        )
+    normed = layer.self_attn_layer_norm(hidden).to(dtype)
+    attended = attend(
+        attention.q_proj(normed[:, :query_count]),
+        attention.k_proj(normed),
+        attention.v_proj(normed),
+        attention.num_heads,
+        None if bias is None else bias[:, :query_count],
     )
-    attended = scaled_dot_product_attention(query, key, value, bias).transpose(1, 2).flatten(2)
-    hidden = hidden[:, :query_count] + attention.out_proj(attended)
-    return hidden + layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(hidden))))
+    hidden = hidden[:, :query_count].add_(attention.out_proj(attended))
+    return hidden.add_(layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(hidden)))))
