@@ -1,5 +1,7 @@
 """Reading with context, with other people, on a common rate, and pooled."""
 
+import fabricated
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,8 @@ from support import CHEAP, still_boxes
 import egocache
 from egocache import View
 from egocache.cache_schema.annotations import Span
+from egocache.cache_schema.coverage import entry_path
+from egocache.cache_schema.entry import Entry
 from egocache.cache_schema.turns import Turns
 from egocache.support.errors import InputError, NotExtractedError
 
@@ -90,6 +94,59 @@ def test_impossible_views_are_explained(company):
         View(people="all")
     with pytest.raises(InputError, match="no numeric column 'quality'"):
         company.dataset(["colour"], view=View(extras=("quality",)))
+    with pytest.raises(InputError, match="no column 'quality'"):
+        company.read("colour", LAST, View(extras=("quality",)))
+    with pytest.raises(InputError, match="a tuple of names"):
+        View(extras="quality")
+
+
+@pytest.fixture(scope="module")
+def sampled(tmp_path_factory):
+    """Synthetic features: two a second for `body`, thirty for `clip`, and one an utterance for `roberta`."""
+    turns = [("a", 0, 0.6, 0), ("b", 0.6, 0.9, 0), ("a", 0.6, 0.9, 0), ("c", 0.9, 1.2, 0), ("a", 1, 2.51, 1)]
+    turns += [("a", 3.01, 3.02, 1), ("b", 4, 5.51, 0)]
+    folder = tmp_path_factory.mktemp("sampled")
+    return egocache.open(fabricated.build(folder, ["train"], turns, ["body", "clip", "roberta"]))
+
+
+def test_a_slow_stream_is_held_from_the_first_step_of_even_the_shortest_utterance(sampled):
+    earlier, held = sampled.read("body", "clip0:a:0-600"), sampled.read("body", "clip0:a:600-900", View(rate_hz=10))
+    assert (earlier.times[-1], held.present.tolist()) == (0.5, [True] * 3)
+    np.testing.assert_array_equal(held.values, earlier.values[[-1] * 3])
+    assert sampled.read("roberta", "clip0:a:3010-3020", View(rate_hz=10)).present.tolist() == [True]
+
+
+def test_a_window_does_not_blend_a_sample_from_before_it_into_its_first(sampled):
+    """The window begins at 4.01 s, within the frame of the sample at 4 s."""
+    samples = sampled.read("body", "clip0:b:4000-5510")
+    window = sampled.read("body", "clip0:b:4000-5510", View(window_s=1.5, rate_hz=2))
+    assert samples.present[:2].all()
+    np.testing.assert_array_equal(window.values, samples.values[1:])
+
+
+def test_no_reader_gets_a_shorter_window_than_it_asks_for(sampled):
+    body = sampled.recipe("body")
+    short = msgspec.structs.replace(body, settings={"context_s": 2})
+    for recipe in short, msgspec.structs.replace(body, stage="derived", upstream={"body": short}):
+        entry = Entry(entry_path(sampled.store, body, sampled.clip("clip0")), recipe)
+        with pytest.raises(InputError, match=r"covers 2 s of context, not 3.*body\.context_s=3"):
+            View(window_s=3).read(entry, Span("a", 1000, 2510))
+
+
+def test_one_place_on_the_person_axis_is_one_person_in_every_stream(sampled):
+    """b speaks between two of `body`'s samples, so only `clip` has them."""
+    view, name = View(window_s=2, people="all", pool="mean"), "clip0:a:1000-2510"
+    data = sampled.dataset(["body", "clip"], view=view)
+    batch = data.collate([data[[example.id for example in data.examples].index(name)]])
+    body, clip = (sampled.read(stage, name, view) for stage in ("body", "clip"))
+    assert (body.people, clip.people) == (("a", "c"), ("a", "b", "c"))
+    assert batch["body"].present[0, :, 0].tolist() == [True, True, False]
+    np.testing.assert_array_equal(batch["clip"].values[0], clip.values[[0, 2, 1]])
+
+
+def test_two_unknown_speakers_are_not_taken_for_one():
+    spans = [Span("-1", 0, 10), Span("-1", 20, 30)]
+    assert Turns(spans, "w").before(spans[1], 2).values[:, 2].tolist() == [0, 2]
 
 
 def test_a_recipe_can_be_named_by_its_settings(cache):

@@ -11,6 +11,7 @@ from torch import Tensor
 from egocache.cache_schema.sealed import Array
 from egocache.cache_schema.timing import frame_at
 from egocache.cache_schema.views import Features
+from egocache.support.settings import suggest
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,12 @@ class Batch:
     streams: dict[str, Stream]
 
     def __getitem__(self, name: str) -> Stream:
+        if name not in self.streams:
+            raise KeyError(f"The batch has no stream '{name}'. {suggest(str(name), self.streams)}")
         return self.streams[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.streams
 
     def replacing(self, name: str, stream: Stream) -> Self:
         return replace(self, streams={**self.streams, name: stream})

@@ -11,11 +11,11 @@ from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Span, utterance_i
 from egocache.cache_schema.batch import Batch, Stream
 from egocache.cache_schema.cache import Cache, describe_gaps
 from egocache.cache_schema.recipe import Recipe
-from egocache.cache_schema.sealed import TEXT
 from egocache.cache_schema.timing import frames_of
 from egocache.cache_schema.turns import TURNS, Turns
 from egocache.cache_schema.views import Features, View
 from egocache.support.errors import InputError, NotExtractedError
+from egocache.support.settings import suggest
 from egocache.support.terminal import log, some
 
 __all__ = ["Batch", "Example", "Stream", "UtteranceDataset", "collate", "select"]
@@ -74,12 +74,14 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
         turns: int = 0,
     ) -> None:
         """`mend` is the command to suggest if features are incomplete."""
+        if turns < 0:
+            raise InputError(f"turns={turns}: give the number of utterances to look back over, or 0 for none.")
         self.cache = cache
         self.recipes = dict(recipes)
         self.views = {name: (views or {}).get(name, View()) for name in recipes}
         self.turns = turns
         for name, recipe in recipes.items():
-            _check_view(recipe, self.views[name])
+            self.views[name].check(recipe, for_batches=True)
         clips = list(dict.fromkeys(example.clip for example in examples))
         self._turns = {
             clip: Turns([span for span, *_ in cache.catalog.utterances[clip]], cache.catalog.clips[clip].wearer)
@@ -116,6 +118,8 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
         return narrower
 
     def read(self, name: str, example: Example) -> Features:
+        if name not in self.recipes:
+            raise InputError(f"There is no input '{name}'. {suggest(name, self.recipes)}")
         return self.views[name].read(self.cache.entry(self.recipes[name], example.clip), example.span)
 
     def missing_shares(self, name: str) -> np.ndarray:
@@ -133,6 +137,9 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
     def __getitem__(self, index: int) -> Item:
         example = self.examples[index]
         features = {name: self.read(name, example) for name in self.recipes}
+        # One place on the person axis is one person in every stream, though a face may be in view without its body.
+        people = tuple(dict.fromkeys(person for each in features.values() for person in each.people))
+        features = {name: each.among(people) for name, each in features.items()}
         if self.turns:
             features[TURNS] = self._turns[example.clip].before(example.span, self.turns)
         return Item(example, features)
@@ -157,18 +164,3 @@ def collate(items: Sequence[Item], views: Mapping[str, View] | None = None) -> B
         frames=torch.arange(int(lengths.max())) < lengths[:, None],
         streams=streams,
     )
-
-
-def _check_view(recipe: Recipe, view: View) -> None:
-    numeric = [name for name, column in recipe.columns.items() if column.dtype != TEXT]
-    for name in {"values", *view.extras} - set(numeric):
-        raise InputError(
-            f"{recipe.name} has no numeric column '{name}' to put in a batch (it has: {', '.join(numeric) or 'none'}). "
-            "Choose another stage, or get text with `cache.read`."
-        )
-    covered_s = recipe.settings.get("context_s", np.inf)
-    if recipe.tracks == "person" and view.window_s and view.window_s > covered_s:
-        raise InputError(
-            f"{recipe.name} covers {covered_s:g} s of context, not {view.window_s:g}. Read a shorter window, or "
-            f"extract it with --set {recipe.stage}.context_s={view.window_s:g}."
-        )

@@ -11,10 +11,13 @@ import numpy.typing as npt
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.sealed import TEXT, Array, SealedGroup, SealedWriter
-from egocache.cache_schema.timing import frame_at, frames_of
+from egocache.cache_schema.timing import GRID_HZ, frame_at, frames_of
 from egocache.support.errors import NotExtractedError
 
 Rows = npt.NDArray[np.intp]
+
+# A backbone may add steps at an utterance's edges. One that lies further out has a wrong time or track.
+_SLACK_S, _SLACK_STEPS = 0.5, 2
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Steps:
     time_s: npt.NDArray[np.float64]  # [step], clip seconds at which each step begins
     present: npt.NDArray[np.bool_]  # [step]
     columns: Mapping[str, Array]  # name -> [step, ...]
+
+    __iter__ = None  # a stage that returns its Steps instead of yielding them gets a plain error
 
     def __getitem__(self, rows: Rows | slice | npt.NDArray[np.bool_]) -> "Steps":
         columns = {name: column[rows] for name, column in self.columns.items()}
@@ -37,6 +42,8 @@ class EntryWriter:
     def __init__(self, path: Path, recipe: Recipe, tracks: list[Span] | list[str]) -> None:
         self.path = path
         self._recipe = recipe
+        self._tracks = tracks
+        self._bounds_s = np.array([track[1:] for track in tracks if isinstance(track, Span)]).reshape(-1, 2) / 1000
         self._step_count = self._present_count = 0
         self._writer = SealedWriter(path)
         for name, dtype in ("track", "int32"), ("time", "float64"), ("present", "bool"):
@@ -58,24 +65,45 @@ class EntryWriter:
 
     def append(self, steps: Steps) -> Steps:
         """Store steps. Returns them as a reader will get them, which is what downstream stages must see."""
+        steps = Steps(np.asarray(steps.track), np.asarray(steps.time_s), np.asarray(steps.present, bool), steps.columns)
+        index = {"track": steps.track, "time": steps.time_s, "present": steps.present}
+        for name, rows in index.items():
+            if rows.shape != (steps.track.size,):
+                raise ValueError(f"'{name}' has shape {list(rows.shape)}, not one value for each of the steps")
+        self._check_places(steps)
         columns = {name: self._as_stored(name, steps) for name in self._recipe.columns}
-        for name, rows in {
-            "track": steps.track,
-            "time": steps.time_s,
-            "present": steps.present,
-            **columns,
-        }.items():
-            if len(rows) != len(steps.track):
-                raise ValueError(f"'{name}' has {len(rows)} rows for {len(steps.track)} steps")
+        for name, rows in (index | columns).items():
             self._writer.append(name, rows)
         self._step_count += len(steps.track)
         self._present_count += int(steps.present.sum())
         return Steps(steps.track, steps.time_s, steps.present, columns)
 
+    def _check_places(self, steps: Steps) -> None:
+        """A misplaced step would be read as another utterance's, or never."""
+        kind, count = self._recipe.tracks, len(self._tracks)
+        for track in steps.track[(steps.track < 0) | (steps.track >= count)][:1]:
+            raise ValueError(
+                f"a step is on track {track}, and the clip has {count}: one for each {kind} (see `tracks`)"
+            )
+        if not np.isfinite(steps.time_s).all():
+            raise ValueError("'time' is not finite")
+        if kind == "utterance" and len(steps.track):
+            start_s, end_s = self._bounds_s[steps.track].T
+            slack_s = _SLACK_S + _SLACK_STEPS / (self._recipe.rate_hz or np.inf)
+            for row in np.flatnonzero((steps.time_s < start_s - slack_s) | (steps.time_s > end_s + slack_s))[:1]:
+                raise ValueError(
+                    f"a step at {steps.time_s[row]:g} s belongs to the utterance from {start_s[row]:g} to "
+                    f"{end_s[row]:g} s. Times are seconds from the start of the clip"
+                )
+
     def _as_stored(self, name: str, steps: Steps) -> Array:
+        if name not in steps.columns:
+            raise ValueError(f"the declared column '{name}' is not among those given: {', '.join(steps.columns)}")
         dtype = self._recipe.columns[name].dtype
         with np.errstate(over="ignore"):
-            rows = np.array(steps.columns[name], dtype=object if dtype == TEXT else dtype)
+            rows = np.array(steps.columns[name], dtype=object if dtype == TEXT else dtype, ndmin=1)
+        if len(rows) != len(steps.track):
+            raise ValueError(f"'{name}' has {len(rows)} rows for {len(steps.track)} steps")
         rows[~steps.present] = "" if dtype == TEXT else 0
         if rows.dtype.kind == "f" and not np.isfinite(rows).all():
             raise ValueError(f"'{name}' is not finite in {dtype}; if precision is the cause, try --float32")
@@ -106,8 +134,11 @@ class Entry:
     def __len__(self) -> int:
         return len(self._track)
 
-    def rows_of(self, span: Span) -> Rows:
-        """An utterance's rows, in order of time: its own track, or its speaker's while it lasts."""
+    def rows_of(self, span: Span, held: bool = False) -> Rows:
+        """An utterance's rows, in order of time: its own track, or its speaker's while it lasts.
+
+        With `held`, or if the stage has no rate, a person's earlier step counts too while it is still in force.
+        """
         track = self._track_index.get(span if self.recipe.tracks == "utterance" else span.speaker)
         if track is None:
             raise NotExtractedError(
@@ -117,16 +148,19 @@ class Entry:
         start, stop = self._track_starts[track : track + 2]
         if self.recipe.tracks == "person":
             frames = frames_of(span.start_ms, span.end_ms)
-            start, stop = start + self._sorted_frames[start:stop].searchsorted((frames.start, frames.stop))
+            first, stop = start + self._sorted_frames[start:stop].searchsorted((frames.start, frames.stop))
+            if first > start and (held or not self.recipe.rate_hz):
+                first -= self.end_times_s(self.rows_in_order[first - 1 : first])[0] > frames.start / GRID_HZ + 1e-9
+            start = first
         return self.rows_in_order[start:stop]
 
-    def rows_during(self, span: Span) -> Rows:
+    def rows_during(self, span: Span, held: bool = False) -> Rows:
         """A person's rows in an interval, in order of time; none for a stranger.
 
         An utterance that is still going on at the end is left out, as its features know how it went on.
         """
         if self.recipe.tracks == "person":
-            return self.rows_of(span) if span.speaker in self._track_index else self.rows_in_order[:0]
+            return self.rows_of(span, held) if span.speaker in self._track_index else self.rows_in_order[:0]
         speakers, _, end_ms = self._track_columns
         (tracks,) = np.nonzero((speakers == span.speaker) & (end_ms > span.start_ms) & (end_ms <= span.end_ms))
         pieces = [self.rows_in_order[slice(*self._track_starts[track : track + 2])] for track in tracks]

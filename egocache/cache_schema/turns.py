@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from egocache.cache_schema.annotations import Span
+from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Span
 from egocache.cache_schema.views import Features
 
 TURNS = "turns"  # the stream's name in a batch
@@ -29,12 +29,13 @@ class Turns:
         own = self._index[span]
         begun = int(self._times_ms[:, 0].searchsorted(span.end_ms))
         rows = [own, *(row for row in range(begun - 1, max(begun - count, 0) - 1, -1) if row != own)][:count]
-        numbers = {self._wearer: WEARER, span.speaker: SPEAKER}
+        # Two unknown speakers need not be one person.
+        numbers = {self._wearer: WEARER} | ({} if span.speaker == UNKNOWN_SPEAKER else {span.speaker: SPEAKER})
         others: dict[str, int] = {}
         who = [
             numbers[speaker] if speaker in numbers else others.setdefault(speaker, WEARER + 1 + len(others))
-            for speaker in (self._spans[row].speaker for row in rows)
+            for speaker in (self._spans[row].speaker for row in rows[1:])
         ]
         relative_s = (self._times_ms[rows] - span.end_ms).clip(max=0) / 1000
-        values = np.column_stack([relative_s, who]).astype(np.float32)
+        values = np.column_stack([relative_s, [SPEAKER, *who]]).astype(np.float32)
         return Features(values, self._times_ms[rows, 0] / 1000, np.ones(len(rows), dtype=bool), {})

@@ -10,7 +10,8 @@ import numpy.typing as npt
 
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.entry import Entry, Rows
-from egocache.cache_schema.sealed import Array
+from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.sealed import TEXT, Array
 from egocache.cache_schema.timing import GRID_HZ, frames_of
 from egocache.support.errors import InputError
 
@@ -26,6 +27,22 @@ class Features:
     times: npt.NDArray[np.float64]  # [steps], clip seconds at which each step begins
     present: npt.NDArray[np.bool_]  # [steps]; false where there was no face or no sound
     extras: dict[str, Array]  # the stage's other columns, each [steps, ...]
+    people: tuple[str, ...] = ()  # who is on the person axis, if there is one
+
+    def among(self, people: tuple[str, ...]) -> "Features":
+        """With these people on the person axis. Those whom it lacks are masked."""
+        if self.people in ((), people):
+            return self
+        places = [people.index(person) for person in self.people]
+
+        def spread(array: Array) -> Array:
+            result = np.zeros((len(people), *array.shape[1:]), array.dtype)
+            result[places] = array
+            return result
+
+        extras = {name: spread(column) for name, column in self.extras.items()}
+        times = self.times[:1].repeat(len(people), axis=0)
+        return Features(spread(self.values), times, spread(self.present), extras, people)
 
 
 @dataclass(frozen=True)
@@ -43,36 +60,67 @@ class View:
             raise InputError(f"{self}: people is 'speaker' or 'all', and pool is 'mean', 'max' or None.")
         if self.people == "all" and not (self.rate_hz or self.pool):
             raise InputError(f"{self}: people='all' needs rate_hz or pool, so that everyone has the same steps.")
+        if isinstance(self.extras, str):
+            raise InputError(f"{self}: extras is a tuple of names, such as ({self.extras!r},).")
         sizes = [size for size in (self.window_s, self.rate_hz) if size is not None]
         if not (all(size > 0 for size in sizes) and math.prod(sizes) <= _MOST_CELLS):
             raise InputError(f"{self}: window_s and rate_hz must be positive, for at most {_MOST_CELLS:,} steps.")
 
+    def check(self, recipe: Recipe, for_batches: bool = False) -> None:
+        """Refuses columns that the recipe lacks, and a window that it would cut short."""
+        needs_numbers = bool(for_batches or self.rate_hz or self.pool)
+        usable = [name for name, column in recipe.columns.items() if column.dtype != TEXT or not needs_numbers]
+        for name in sorted({"values", *self.extras} - set(usable)):
+            raise InputError(
+                f"{recipe.name} has no {'numeric ' * needs_numbers}column '{name}' (it has: "
+                f"{', '.join(usable) or 'none'}). Choose another stage, or get text with a plain `cache.read`."
+            )
+        for source in recipe.lineage if self.window_s and recipe.tracks == "person" else ():
+            covered_s = source.settings.get("context_s")
+            if source.tracks == "person" and covered_s and self.window_s > covered_s:
+                raise InputError(
+                    f"{source.name} covers {covered_s:g} s of context, not {self.window_s:g}. Read a shorter window, "
+                    f"or extract it with --set {source.stage}.context_s={self.window_s:g}."
+                )
+
+    def step_count(self, utterance_s: float = 0) -> int:
+        """How many steps `rate_hz` gives. With a window, the utterance's length makes no difference."""
+        return max(math.ceil((self.window_s or utterance_s) * (self.rate_hz or 0) - _EPSILON), 1)
+
     def read(self, entry: Entry, span: Span) -> Features:
+        self.check(entry.recipe)
         own = self._read_person(entry, span, span.speaker)
         if self.people == "speaker":
             return own
-        others = (self._read_person(entry, span, person) for person in entry.people if person != span.speaker)
-        people = [own, *(other for other in others if other.present.any())]
-        values, times, present = (
-            np.stack([getattr(p, name) for p in people]) for name in ("values", "times", "present")
-        )
+        others = ((name, self._read_person(entry, span, name)) for name in entry.people if name != span.speaker)
+        people = {span.speaker: own} | {name: other for name, other in others if other.present.any()}
         return Features(
-            values, times, present, {name: np.stack([p.extras[name] for p in people]) for name in own.extras}
+            np.stack([person.values for person in people.values()]),
+            np.stack([person.times for person in people.values()]),
+            np.stack([person.present for person in people.values()]),
+            {name: np.stack([person.extras[name] for person in people.values()]) for name in own.extras},
+            tuple(people),
         )
 
     def _read_person(self, entry: Entry, span: Span, person: str) -> Features:
         start_ms = span.start_ms if self.window_s is None else span.end_ms - round(self.window_s * 1000)
         is_plain = self.window_s is None and person == span.speaker
-        rows = entry.rows_of(span) if is_plain else entry.rows_during(Span(person, start_ms, span.end_ms))
+        is_held = (entry.recipe.rate_hz or 0) < (self.rate_hz or 0)
+        rows = (entry.rows_of if is_plain else entry.rows_during)(Span(person, start_ms, span.end_ms), is_held)
         steps = entry.read(rows, ["values", *self.extras])
         columns, times, present = dict(steps.columns), steps.time_s, steps.present
         if self.rate_hz:
             frames = frames_of(start_ms, span.end_ms)
-            count = math.ceil((self.window_s or len(frames) / GRID_HZ) * self.rate_hz - _EPSILON)
+            count = self.step_count(len(frames) / GRID_HZ)
             first_s = frames.stop / GRID_HZ - count / self.rate_hz if self.window_s else frames.start / GRID_HZ
-            begin, end = ((edge_s - first_s) * self.rate_hz for edge_s in (times, entry.end_times_s(rows)))
-            is_held = (entry.recipe.rate_hz or 0) < self.rate_hz
-            cells = _cells(begin, end if is_held else None, present, count)
+            edges_s = times, entry.end_times_s(rows), np.array([start_ms, span.end_ms]) / 1000
+            begin, end, (opens, closes) = ((edge_s - first_s) * self.rate_hz for edge_s in edges_s)
+            if is_held:  # a cell may reach past the interval, where an utterance's steps are no longer in force
+                middles = (np.arange(count) + 0.5).clip(opens + _EPSILON, closes - _EPSILON)
+                cells = _cells(*_in_force_at(middles, begin, end), present)
+            else:  # the step in which an utterance begins is its own, while one before a window is not the window's
+                edges = np.searchsorted(begin if self.window_s else begin.clip(min=0), np.arange(count + 1) - _EPSILON)
+                cells = _cells(edges[:-1], edges[1:], present)
             present, times = np.array([len(cell) > 0 for cell in cells]), first_s + np.arange(count) / self.rate_hz
             columns = {name: _reduce(column, cells, "mean") for name, column in columns.items()}
         if self.pool:
@@ -81,15 +129,14 @@ class View:
         return Features(columns.pop("values"), times, present, columns)
 
 
-def _cells(begin: Array, end: Array | None, present: npt.NDArray[np.bool_], count: int) -> list[Rows]:
-    """For each cell, the present steps that begin in it or, if `end` is given, the one in force at its middle."""
-    if end is None:
-        edges = np.searchsorted(begin, np.arange(count + 1) - _EPSILON)
-        starts, stops = np.r_[0, edges[1:-1]], edges[1:]
-    else:
-        middles = np.arange(count) + 0.5
-        stops = np.searchsorted(begin, middles, side="right")
-        starts = np.where(np.r_[-np.inf, end][stops] > middles, stops - 1, stops)
+def _in_force_at(moments: Array, begin: Array, end: Array) -> tuple[Rows, Rows]:
+    """For each moment, the start and stop of a run of one step, or of none."""
+    stops = np.searchsorted(begin, moments, side="right")
+    return np.where(np.r_[-np.inf, end][stops] > moments, stops - 1, stops), stops
+
+
+def _cells(starts: Rows, stops: Rows, present: npt.NDArray[np.bool_]) -> list[Rows]:
+    """For each run of steps, those that are present."""
     kept = np.flatnonzero(present)
     return [kept[start:stop] for start, stop in kept.searchsorted(np.column_stack([starts, stops]))]
 
