@@ -126,6 +126,15 @@ def test_a_broken_package_fails_only_what_names_it(install):
         ('return {"values"', 'return {"time": Column(), "values"', "'time' is taken"),
         ('"utterance"', '"utterances"', "declares something wrongly.*tracks"),
         ("    def columns", "    class Settings: pass\n    def columns", "must be a subclass of Settings"),
+        ("    def columns", '    upstream = ("whisper")\n    def columns', "`upstream` must be a tuple"),
+        ('"float32"', '"float33"', "Did you mean 'float32'"),
+        ('"utterance", None', '"utterance", 0', "`rate_hz` must be above 0"),
+        (
+            "    def columns",
+            '    file_settings = ("file",)\n    class Settings(DerivedStage.Settings): file: str = "length.py"\n'
+            "    def columns",
+            r"`files\(\)` does not give length.py",
+        ),
     ],
 )
 def test_a_mistake_in_a_file_is_explained(right, wrong, message):
@@ -138,6 +147,55 @@ def test_a_mistake_in_a_file_is_explained(right, wrong, message):
 def test_a_failure_while_computing_names_its_line(tables):
     Path("length.py").write_text(LENGTH.replace("/ 1000", "/ thousand"))
     assert egocache.extract(stages=["length.py"]).failures[0]["cause"].endswith("length.py, line 14)")
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "cause"),
+    [
+        ('tracks, rate_hz = "utterance", None', "", "a step is on track 4, and the clip has 4: one for each person"),
+        ("), start, start", "), start * 1000, start", "a step at 10 s belongs to the utterance from 0.01"),
+        ("), start, start", "), start * 0, start", "a step at 0 s belongs to the utterance from 1.1"),
+        ("start >= 0", "True", "'present' has shape []"),
+        ('{"values": (', '{"value": (', "'values' is not among those given: value"),
+        ("yield", "return", "'Steps' object is not iterable"),
+    ],
+)
+def test_misplaced_or_misshapen_steps_are_not_stored(tables, right, wrong, cause):
+    assert LENGTH.count(right) == 1
+    Path("length.py").write_text(LENGTH.replace(right, wrong))
+    assert cause in egocache.extract(stages=["length.py"]).failures[0]["cause"]
+
+
+def test_a_mask_of_zeros_and_ones_is_a_mask(tables):
+    Path("length.py").write_text(LENGTH.replace("start >= 0", "[0, 1, 1, 1, 1, 1, 1]"))
+    egocache.extract(stages=["length.py"])
+    cache = egocache.open()
+    assert [bool(cache.read("length", name).values.any()) for name in cache.utterances.id[:7]] == [False] + [True] * 6
+
+
+def test_a_stage_with_one_step_for_each_person_gives_it_to_all_their_utterances(tables):
+    body = "n = len(clip.speakers); yield Steps(range(n), [0] * n, [True] * n, {'values': np.c_[:n]})"
+    Path("who.py").write_text(LENGTH.replace('"utterance"', '"person"').partition("start, end")[0] + body)
+    egocache.extract(stages=["who.py"])
+    cache = egocache.open()
+    assert [cache.read("who", name).values.item() for name in cache.utterances.id[:7]] == [0, 0, 2, 1, 0, 3, 1]
+
+
+def test_modules_beside_a_stage_can_be_imported_and_count_in_its_key(tables, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("lab").mkdir()
+    Path("lab/length.py").write_text("from lab_units import MS\n" + LENGTH.replace("1000", "MS"))
+    Path("lab/lab_units.py").write_text("from lab_constants import MS")
+    Path("lab/lab_constants.py").write_text("MS = 1000")
+    first = egocache.extract(stages=["lab/length.py"])
+    assert (first.computed, first.failed) == (1, 0)
+    Path("lab/lab_constants.py").write_text("MS = 1000.0")
+    with pytest.raises(InputError, match=r"lab_constants.py has changed.*Restart Python"):
+        egocache.extract(stages=["lab/length.py"])
+    del sys.modules["lab_units"], sys.modules["lab_constants"]
+    assert resolve(["lab/length.py"], {})[0].name not in first.recipes
+    with pytest.raises(InputError, match=r"Did you mean 'lab/length.py'"):
+        STAGES.find("lab/length")
 
 
 def test_list_shows_everything_without_the_network(monkeypatch):

@@ -66,7 +66,7 @@ def _problems(build: Callable[[int], Head], training: UtteranceDataset, scoring:
             yield "An utterance's logits change with its batch or its padding. Mask with `present` and `valid`."
             break
     restored = build(1)
-    state = {name: tensor.contiguous() for name, tensor in head.state_dict().items()}
+    state = {name: tensor.contiguous().clone() for name, tensor in head.state_dict().items()}
     restored.load_state_dict(safetensors.torch.load(safetensors.torch.save(state)))
     if not _is_close(_logits(restored, batch), logits):
         yield "It scores differently once saved and loaded. Keep all that is fitted or drawn in parameters or buffers."

@@ -1,24 +1,25 @@
 """The stage graph: from names and settings to recipes, and from a recipe back to its stage."""
 
+import math
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import msgspec
 
 from egocache.cache_schema.recipe import Column, Recipe, backbone_settings
+from egocache.cache_schema.sealed import TEXT
 from egocache.pipeline.stage import Stage
 from egocache.support.digests import remembered_digest
 from egocache.support.errors import InputError
-from egocache.support.registry import Registry, explained, is_file_reference, name_of
+from egocache.support.registry import CODE, Registry, blamed, is_file_reference, name_of
 from egocache.support.settings import command, suggest
 
 STAGES = Registry("stage", "egocache.pipeline.stages", Stage)  # type: ignore[type-abstract]
 
 IMPORTED = "imported"  # among a recipe's files and locations, the one that `egocache import` took its features from
 
-_CODE = "code"  # a stage from outside egocache depends on its source as on any other file
 _INDEX_COLUMNS = ("track", "time", "present", "track_speaker", "track_start_ms", "track_end_ms")
+_TYPES = (TEXT, "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 
 
 def resolve(references: Iterable[str], settings: Mapping[str, object], float32: bool = False) -> list[Recipe]:
@@ -41,8 +42,9 @@ def resolve(references: Iterable[str], settings: Mapping[str, object], float32: 
         values = _inherited(stage_class, by_stage.get(stage_class.follows or "", {})) | by_stage.get(name, {})
         if float32 and "precision" in stage_class.Settings.model_fields:
             values = {"precision": "float32", **values}
-        with _blamed(name, stage_class):
+        with blamed(stage_class, f"Stage '{name}' cannot be set up"):
             stage = stage_class(stage_class.Settings.parse(values, f"stage '{name}'"))
+            _check_declarations(name, stage)
         for parent in stage.upstream:
             configure(parent, (*dependants, name))
         stages[name] = stage
@@ -56,7 +58,7 @@ def resolve(references: Iterable[str], settings: Mapping[str, object], float32: 
     recipes: dict[str, Recipe] = {}
     for name, stage in stages.items():
         upstream = {parent: recipes[parent] for parent in stage.upstream}
-        with _blamed(name, type(stage)):
+        with blamed(type(stage), f"Stage '{name}' cannot be set up"):
             recipes[name] = _describe(name, own_files.get(name), stage, upstream)
     return [recipes[name_of(reference)] for reference in references]
 
@@ -73,9 +75,12 @@ def _own_files(references: list[str]) -> dict[str, str]:
     return files
 
 
-def _blamed(name: str, stage_class: type[Stage]) -> AbstractContextManager[None]:
-    """A fault in a plug-in's code is its author's to mend, so it is reported with its line."""
-    return explained(f"Stage '{name}' cannot be set up") if STAGES.outside_code(stage_class) else nullcontext()
+def _check_declarations(name: str, stage: Stage) -> None:
+    for label in "upstream", "reads", "file_settings":
+        if isinstance(names := getattr(stage, label), str):
+            raise InputError(f"Stage '{name}': `{label}` must be a tuple, as ({names!r},) is with its comma.")
+    if stage.rate_hz is not None and not 0 < stage.rate_hz < math.inf:
+        raise InputError(f"Stage '{name}': `rate_hz` must be above 0, or None for one step on each track.")
 
 
 def _inherited(follower: type[Stage], leaders_values: Mapping[str, object]) -> dict[str, object]:
@@ -106,7 +111,7 @@ def build(recipe: Recipe) -> Stage:
             f"{recipe.name} was imported, and cannot be computed. Bring its file up to date, then: {again}"
         )
     locations = dict(recipe.locations)
-    own_file = locations.pop(_CODE, None)
+    own_file = locations.pop(CODE, None)
     stage_class = STAGES.find(own_file or recipe.stage)
     stage = stage_class(stage_class.Settings.parse(recipe.settings | locations, f"stage '{recipe.stage}'"))
     rebuilt = _describe(recipe.stage, own_file, stage, recipe.upstream)
@@ -121,12 +126,13 @@ def build(recipe: Recipe) -> Stage:
 def _describe(name: str, own_file: str | None, stage: Stage, upstream: dict[str, Recipe]) -> Recipe:
     settings = stage.settings.model_dump(mode="json")
     code = STAGES.outside_code(type(stage)).items()
-    files = stage.files() | {
-        f"{_CODE} of {module}" if rank else _CODE: path for rank, (module, path) in enumerate(code)
-    }
+    declared = {label: Path(path) for label, path in stage.files().items()}
+    files = declared | {f"{CODE} of {module}" if rank else CODE: path for rank, (module, path) in enumerate(code)}
     locations = {key: settings.pop(key) for key in stage.file_settings}
+    if code and not stage.deferred_files():
+        _check_counted(name, locations, declared.values())
     if own_file:
-        locations[_CODE] = own_file
+        locations[CODE] = own_file
     for label, path in files.items():
         if not path.exists():
             raise InputError(f"Stage '{name}' needs {path} as its {label}, and it does not exist.")
@@ -152,6 +158,21 @@ def _describe(name: str, own_file: str | None, stage: Stage, upstream: dict[str,
     return recipe
 
 
+def _check_counted(name: str, locations: Mapping[str, object], declared: Iterable[Path]) -> None:
+    """A file setting stays out of the key. Unless its file counts instead, another file would reuse these features."""
+    files = [file.absolute() for file in declared]
+    for key, location in locations.items():
+        path = Path(str(location)).expanduser().absolute()
+        related = [
+            f for f in files if f.resolve() == path.resolve() or f.is_relative_to(path) or path.is_relative_to(f)
+        ]
+        if location and not (related if path.exists() else files):
+            raise InputError(
+                f"Stage '{name}' has '{key}' in `file_settings`, and `files()` does not give {location}. "
+                "Return it there, so that the features are recomputed when it changes."
+            )
+
+
 def _check_columns(name: str, columns: Mapping[str, object]) -> None:
     if "values" not in columns:
         raise InputError(f"Stage '{name}' must have a column named 'values'.")
@@ -160,6 +181,8 @@ def _check_columns(name: str, columns: Mapping[str, object]) -> None:
             raise InputError(
                 f"Stage '{name}': column '{label}' must be a Column, as Column.of('float16', feature=8) is."
             )
+        if column.dtype not in _TYPES:
+            raise InputError(f"Stage '{name}': '{label}' has no usable type. {suggest(str(column.dtype), _TYPES)}")
         if not label.isidentifier() or label in _INDEX_COLUMNS:
             raise InputError(f"Stage '{name}': '{label}' is taken, or is not a plain word. Rename that column.")
 

@@ -3,6 +3,7 @@
 Each is imported on demand, so a broken plug-in fails only the commands that name it.
 """
 
+import ast
 import functools
 import importlib
 import importlib.metadata
@@ -12,7 +13,7 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -25,9 +26,11 @@ from egocache.support.settings import suggest
 Plugin = TypeVar("Plugin")
 
 BUILT_IN = "built in"
+CODE = "code"  # a stage from outside egocache depends on its source as on any other file, under this label
 
 _plugin_modules: set[str] = set()  # those asked for so far, from files and entry points
-_digests_when_loaded: dict[type, str] = {}
+_digests_when_loaded: dict[type | ModuleType, str] = {}
+_FILE_MODULE = "egocache_plugin_"
 
 
 def is_file_reference(reference: str) -> bool:
@@ -64,6 +67,8 @@ class Registry(Generic[Plugin]):
         if is_file_reference(reference):
             return self._class_in(_import_file(Path(reference)), reference)
         providers = self.providers(reference)
+        if not providers and Path(f"{reference}.py").is_file():
+            raise InputError(f"There is no {self.kind} '{reference}'. Did you mean '{reference}.py'?")
         if not providers:
             raise InputError(f"There is no {self.kind} '{reference}'. {suggest(reference, self.names())}")
         if len(providers) > 1:
@@ -83,14 +88,17 @@ class Registry(Generic[Plugin]):
         return plugin
 
     def outside_code(self, plugin: type[Plugin]) -> dict[str, Path]:
-        """By module, the files outside egocache that define a plug-in and its base classes, its own first."""
+        """By module, the files outside egocache that a plug-in is made of, its own first.
+
+        They define it and its base classes, or lie beside a plug-in's own file and are imported by it.
+        """
         files = {}
         for each in plugin.__mro__:
             if issubclass(each, self.base) and not _is_ours(each.__module__):
-                path = files[each.__module__] = Path(inspect.getfile(each))
-                if _digests_when_loaded.setdefault(each, digest := digest_file(path)) != digest:
-                    # Or the old code's results would be stored under the new code's key.
-                    raise InputError(f"{path} has changed since it was imported. Restart Python to use it.")
+                files[each.__module__] = Path(inspect.getfile(each))
+                _refuse_edited(each, files[each.__module__])
+        if plugin.__module__.startswith(_FILE_MODULE):
+            files |= _checked_neighbours(files[plugin.__module__])
         return files
 
     def _built_in(self) -> list[str]:
@@ -128,7 +136,7 @@ class Registry(Generic[Plugin]):
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path}: no such file. Check the path.")
-    name = f"egocache_plugin_{digest_file(path)}"
+    name = f"{_FILE_MODULE}{digest_file(path)}"
     _plugin_modules.add(name)
     if name not in sys.modules or sys.modules[name].__file__ != str(path.absolute()):
         spec = importlib.util.spec_from_loader(name, loader=None)
@@ -138,11 +146,51 @@ def _import_file(path: Path) -> ModuleType:
         try:
             with explained(f"{path} cannot be loaded"):
                 # Compiled from source: cached bytecode can outlive an edit made within the same second.
-                exec(compile(path.read_bytes(), module.__file__, "exec"), module.__dict__)
+                code = compile(path.read_bytes(), module.__file__, "exec")
+                # Last on the path, so that a file named `random.py` or `whisper.py` hides no library.
+                if _checked_neighbours(path) and (folder := str(path.absolute().parent)) not in sys.path:
+                    sys.path.append(folder)
+                exec(code, module.__dict__)
+                _checked_neighbours(path)
         except BaseException:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _checked_neighbours(path: Path) -> dict[str, Path]:
+    """The modules beside a file that it imports, directly or through each other, as they were when imported."""
+    folder, found, unread = path.absolute().parent, dict[str, Path](), [path]
+    while unread:
+        for name in sorted(_imported_by(unread.pop()) - {"egocache", *sys.stdlib_module_names}):
+            is_package = (folder / name / "__init__.py").is_file()
+            for file in sorted((folder / name).rglob("*.py")) if is_package else folder.glob(f"{name}.py"):
+                module = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+                if module not in found and file != path.absolute():
+                    found[module] = file
+                    unread.append(file)
+    for module, file in found.items():
+        if loaded := sys.modules.get(module):
+            if Path(origin := getattr(loaded, "__file__", None) or module).resolve() != file.resolve():
+                raise InputError(f"{path} imports '{module}', and that is already {origin}. Rename {file}.")
+            _refuse_edited(loaded, file)
+    _plugin_modules.update(found)
+    return found
+
+
+def _imported_by(path: Path) -> set[str]:
+    """Top-level names, wherever in the file they are imported."""
+    with explained(f"{path} cannot be loaded"):
+        nodes = list(ast.walk(ast.parse(path.read_bytes(), path)))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return {name.partition(".")[0] for name in names}
+
+
+def _refuse_edited(loaded: type | ModuleType, path: Path) -> None:
+    """Or the old code's results would be stored under the new code's key."""
+    if _digests_when_loaded.setdefault(loaded, digest := digest_file(path)) != digest:
+        raise InputError(f"{path} has changed since it was imported. Restart Python to use it.")
 
 
 def describe_error(error: BaseException) -> str:
@@ -164,6 +212,11 @@ def explained(what: str, mend: str = "") -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         raise InputError(f"{what}. {describe_error(error)}. {mend}".rstrip()) from error
+
+
+def blamed(plugin: type, what: str) -> AbstractContextManager[None]:
+    """A fault in a plug-in's code is its author's to mend, so it is reported with its line. Ours keep a traceback."""
+    return nullcontext() if _is_ours(plugin.__module__) else explained(what)
 
 
 @functools.cache
