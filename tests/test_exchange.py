@@ -190,6 +190,18 @@ def test_arrays_named_by_clip_are_cut_by_time_and_masked_past_their_end(arrays):
     assert [warning.split(",")[0] for warning in report.warnings] == ["clip val: its array ends at 3.6 s"]
 
 
+def test_a_wrong_rate_for_a_clips_array_is_noticed(tmp_path):
+    """The video lasts 2 s, and the other clips' last utterances end at 5 s."""
+    egocache.ingest(Dataset(tmp_path / "data", clip_count=1).folder)
+    ingest_tables()
+    file = as_hdf5({"clip0": np.zeros(100), "plain": np.zeros(250)})
+    assert not bring(file, rate_hz=50).warnings
+    with pytest.raises(InputError, match=r"'clip0' lasts 4.0 s at 25 Hz, and its clip 2.0 s"):
+        bring(file, rate_hz=25)
+    (warning,) = bring(as_hdf5({"plain": np.zeros(250)}), rate_hz=25).warnings
+    assert "ends at 10.0 s, and its last utterance at 5.0 s" in warning
+
+
 @given(st.integers(0, 10**8), st.integers(1, 10**5))
 def test_steps_are_cut_as_frames_are(start_ms, length_ms):
     assert overlapping(Span("a", start_ms, start_ms + length_ms), 30) == frames_of(start_ms, start_ms + length_ms)

@@ -17,13 +17,16 @@ from egocache.cache_schema.hdf5 import PIECE_STEPS
 from egocache.cache_schema.recipe import Column, Recipe
 from egocache.cache_schema.sealed import Array
 from egocache.pipeline.importing.source import MAX_STEP_VALUES, READS, ClipSteps, UnusableClipError
+from egocache.pipeline.media.container import stated_duration_s
 from egocache.support.digests import visible_files
-from egocache.support.errors import InputError
+from egocache.support.errors import InputError, MediaError
 from egocache.support.terminal import some
 
 _MAX_RATE_HZ = 1000
 # Backbones lose or add steps at the edges. An array further than this from its utterance's length is a mistake.
 _SLACK_STEPS, _SLACK_S = 2, 0.25
+_CLIP_SLACK_S, _CLIP_SLACK_SHARE = 1, 0.02  # a file's sound and picture differ a little in length
+_SUSPECT_RATIO = 1.5  # of an array's length to the last utterance's end, where no video says how long the clip is
 
 Opener = Callable[[], Array]  # gives something that slices like an array, without reading it
 
@@ -158,11 +161,30 @@ class NamedArrays:
         array, rate_hz = self._openers[clip.id](), self._rate_hz or 1
         runs = [overlapping(span, rate_hz) for span in spans]
         late = sum(run.stop - len(array) > self._slack_steps(rate_hz) for run in runs)
-        warning = f"its array ends at {len(array) / rate_hz:.1f} s, so {late} utterances are masked from there on"
+        warning = self._check_length(clip, len(array) / rate_hz, spans, late)
         pieces = (
             piece for item in enumerate(runs) for piece in self._run(clip.id, item[0], array, item[1], 0, rate_hz)
         )
-        return ClipSteps(spans, pieces, [warning] * bool(late))
+        return ClipSteps(spans, pieces, [warning] * bool(warning))
+
+    def _check_length(self, clip: Clip, array_s: float, spans: list[Span], late: int) -> str:
+        """A wrong rate would give every utterance another moment's features. Returns a warning, if there is one."""
+        clip_s, spoken_s = _length_s(clip), max((span.end_ms for span in spans), default=0) / 1000
+        slack_s = max(_CLIP_SLACK_S, _CLIP_SLACK_SHARE * clip_s, _SLACK_STEPS / (self._rate_hz or 1))
+        if clip_s and array_s > clip_s + slack_s:
+            raise InputError(
+                f"{self._path}: '{clip.id}' lasts {array_s:.1f} s at {self._rate_hz:g} Hz, and its clip "
+                f"{clip_s:.1f} s. Check --rate-hz, and cut off any padding."
+            )
+        if late:
+            cause = f"so {late} utterances are masked from there on"
+        elif array_s < clip_s - slack_s:
+            cause = f"and the clip at {clip_s:.1f} s"
+        elif spans and not clip_s and array_s > _SUSPECT_RATIO * spoken_s + slack_s:
+            cause = f"and its last utterance at {spoken_s:.1f} s"
+        else:
+            return ""
+        return f"its array ends at {array_s:.1f} s, {cause}; check --rate-hz"
 
     def _run(self, name: str, track: int, array: Array, run: range, zero_s: float, rate_hz: float) -> Iterator[Steps]:
         for first in run[::PIECE_STEPS]:
@@ -185,6 +207,16 @@ class NamedArrays:
     @staticmethod
     def _slack_steps(rate_hz: float) -> float:
         return max(_SLACK_STEPS, _SLACK_S * rate_hz)
+
+
+def _length_s(clip: Clip) -> float:
+    """0 if no video within reach says."""
+    if not clip.media:
+        return 0
+    try:
+        return clip.media.duration_s or max(stated_duration_s(clip.media) - clip.media.offset_s, 0)
+    except MediaError:
+        return 0
 
 
 def _scored(clip: Clip, utterances: list[Utterance]) -> list[Span]:
