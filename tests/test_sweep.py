@@ -72,5 +72,7 @@ def test_a_mistake_in_any_row_is_found_before_training(learnable, file):
 @pytest.mark.parametrize("path", sorted((Path(__file__).parents[1] / "examples").glob("*.yaml")), ids=lambda p: p.name)
 def test_the_shipped_tables_have_distinct_valid_rows(path):
     plan = SweepFile.parse(read_settings(path), path.name)
-    settings = [HEADS.find(plan.head).Settings.parse(plan.settings | row.settings, row.name) for row in plan.rows]
+    settings = [
+        HEADS.find(row.head or plan.head).Settings.parse(plan.settings | row.settings, row.name) for row in plan.rows
+    ]
     assert len(set(settings)) == len(plan.rows) >= 3

@@ -17,6 +17,7 @@ from egocache.cache_schema.dataset import Batch, Example, UtteranceDataset
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.views import View
 from egocache.heads.layers import Standardise, masked_mean
+from egocache.support.errors import InputError
 from egocache.support.registry import Registry
 from egocache.support.settings import Settings, suggest
 
@@ -114,6 +115,12 @@ class Head(nn.Module, ABC):
 
 def per_utterance(logits: Tensor, batch: Batch) -> Tensor:
     """The mean of the frames' logits, as Ego4D's baseline takes over its chunks."""
+    size, found = len(batch.ids), tuple(logits.shape) if isinstance(logits, Tensor) else logits
+    if found not in ((size,), (size, 1), batch.frames.shape):
+        raise InputError(
+            f"The head's `forward` gives {found}. It must give logits of shape (batch,) or (batch, frames), here "
+            f"{tuple(batch.frames.shape)}. Pool steps with `masked_mean`, or read them with View(rate_hz=30)."
+        )
     return logits if logits.ndim == 1 else masked_mean(logits, batch.frames)
 
 

@@ -1,12 +1,14 @@
 """Matching a head's inputs to a cache's recipes, and saying what to type when one is not there."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.recipe import Recipe
 from egocache.heads.head import HEADS, HeadSettings, Input
+from egocache.support.digests import digest_file
 from egocache.support.errors import InputError, NotExtractedError
-from egocache.support.registry import name_of
+from egocache.support.registry import CODE, is_file_reference, name_of
 from egocache.support.settings import as_options, command
 
 EVALUATION_NOISE = "whisper-noisy-eval"
@@ -33,6 +35,7 @@ def find_recipes(
     recipes = {role: cache.recipe(name) for role, name in names.items() if "@" in name or name in cache.current}
     for role, recipe in recipes.items():
         _check_layout(head, role, roles[role], recipe)
+        _check_code(cache, role, inputs[role], recipe)
     leaders = {role: recipes[leader] for role in inputs if (leader := roles[role].follows) in recipes}
     unusable = {
         role: name.partition("@")[0]
@@ -61,6 +64,16 @@ def find_recipes(
 
 def _first_in(cache: Cache, stages: Iterable[str]) -> str | None:
     return next((stage for stage in stages if stage in cache.current), None)
+
+
+def _check_code(cache: Cache, role: str, reference: str, recipe: Recipe) -> None:
+    """Editing a stage's file invalidates its features, unless their very recipe is asked for."""
+    path = Path(reference if is_file_reference(reference) else recipe.locations.get(CODE, ""))
+    if "@" not in name_of(reference) and path.is_file() and digest_file(path) != recipe.files.get(CODE):
+        raise NotExtractedError(
+            f"{recipe.name} was not made by {path} as it is now. Run: {cache.extract_command([str(path)])}"
+            f"\nOr keep the old features with --set {role}={recipe.name}."
+        )
 
 
 def _check_layout(head: str, role: str, mark: Input, recipe: Recipe) -> None:

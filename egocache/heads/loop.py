@@ -27,7 +27,8 @@ def fit(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDataset, ru
     if any(parameter.requires_grad for parameter in scorer.parameters()):
         _optimise(scorer, training, tuning, run, seed)
     else:
-        scorer.head.fit(training)
+        with scorer.blamed():
+            scorer.head.fit(training)
     if scorer.head.settings.calibrate:
         data = tuning if len(tuning) else training
         scorer.calibrate(scorer.logits(data).utterances, _labels(data))
@@ -45,7 +46,8 @@ def _optimise(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDatas
         scorer.load_state_dict(last)
         log.info("Resuming after epoch %d", len(history))
     else:
-        scorer.head.fit(training)
+        with scorer.blamed():
+            scorer.head.fit(training)
         best, history = {}, []
 
     swaps = swap_shares(training, tuning) if settings.swap_overconfident else {}
@@ -81,9 +83,10 @@ def _train_epoch(
     total = torch.zeros((), device=device)
     with progress(f"Epoch {epoch}", len(data), "utterances") as advance:
         for batch in batches(data, settings.batch_size, device, rng):
-            loss = scorer.head.loss(swapped(batch, swaps))
             optimiser.zero_grad()
-            loss.backward()
+            with scorer.blamed():
+                loss = scorer.head.loss(swapped(batch, swaps))
+                loss.backward()
             nn.utils.clip_grad_norm_(scorer.parameters(), settings.max_gradient_norm, foreach=True)
             optimiser.step()
             total += loss.detach() * len(batch.ids)

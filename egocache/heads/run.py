@@ -108,7 +108,7 @@ def code_of(head: str) -> str:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], notes: object = None) -> None:
-    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    on_cpu = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}  # untied
     write_atomically(path, safetensors.torch.save(on_cpu, {"notes": json.dumps(notes)}))
 
 

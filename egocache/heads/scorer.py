@@ -1,7 +1,8 @@
 """A head with its calibration: what a run stores, and what turns features into probabilities."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import numpy.typing as npt
@@ -13,6 +14,8 @@ from egocache.cache_schema.recipe import Recipe
 from egocache.heads.batching import batches
 from egocache.heads.head import HEADS, Head, per_utterance
 from egocache.heads.resident import Resident
+from egocache.support.errors import InputError
+from egocache.support.registry import blamed
 
 _SCORING_BATCH = 64
 
@@ -33,9 +36,14 @@ class Scorer(nn.Module):
         super().__init__()
         head_class = HEADS.find(head)
         widths = {role: recipe.columns["values"].shape[-1] for role, recipe in recipes.items()}
-        self.head: Head = head_class(head_class.Settings.parse(settings, f"head '{head}'"), widths)
+        with blamed(head_class, f"Head {head} cannot be built from its inputs ({', '.join(widths) or 'none'})"):
+            self.head: Head = head_class(head_class.Settings.parse(settings, f"head '{head}'"), widths)
         self.register_buffer("slope", torch.tensor(1.0))
         self.register_buffer("offset", torch.tensor(0.0))
+
+    def blamed(self) -> AbstractContextManager[None]:
+        """Around every call of the head."""
+        return blamed(type(self.head), f"Head {type(self.head).__name__} failed")
 
     @torch.no_grad()
     def logits(self, data: UtteranceDataset | Resident, edit: Callable[[Batch], Batch] = lambda batch: batch) -> Logits:
@@ -43,9 +51,16 @@ class Scorer(nn.Module):
         self.eval()
         by_id: dict[str, tuple[Tensor, Tensor]] = {}
         for batch in batches(data, _SCORING_BATCH, self.slope.device):
-            output = self.head(edit(batch))
+            with self.blamed():  # a head that read the labels would get a perfect score
+                output = self.head(replace(edit(batch), labels=torch.full_like(batch.labels, torch.nan)))
+            logits = per_utterance(output, batch).cpu()
+            if not logits.isfinite().all():
+                raise InputError(
+                    f"Head {type(self.head).__name__} gives logits that are not finite. Only `loss` may read the "
+                    "labels, and an utterance may have no step that is present. `check_head` finds the cause."
+                )
             frames = output.reshape(len(output), -1).expand_as(batch.frames).cpu()
-            rows = zip(batch.ids, per_utterance(output, batch).cpu(), frames, batch.frames.sum(1).tolist(), strict=True)
+            rows = zip(batch.ids, logits, frames, batch.frames.sum(1).tolist(), strict=True)
             by_id |= {name: (logit, row[:count]) for name, logit, row, count in rows}
         utterances, frame_rows = zip(*(by_id[example.id] for example in data.examples), strict=True)
         return Logits(torch.stack(utterances), list(frame_rows))

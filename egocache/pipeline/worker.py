@@ -10,6 +10,7 @@ from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.graph import build
 from egocache.pipeline.stage import Stage
 from egocache.support.hardware import choose_device, fastest_dtype
+from egocache.support.registry import blamed
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Worker:
                 stage = build(recipe)
                 dtype = fastest_dtype(self.device) if is_mixed else torch.float32
                 runtime = Runtime(self.device, dtype, stage.batch_sizes[self.device.type])
-                stage.load(runtime)
+                with blamed(type(stage), f"Stage '{recipe.stage}' cannot be loaded"):
+                    stage.load(runtime)
                 self._loaded[recipe.key] = LoadedStage(recipe, stage, runtime)
         return [self._loaded[recipe.key] for recipe in recipes]

@@ -24,7 +24,7 @@ class Settings(pydantic.BaseModel):
             if key not in cls.model_fields:
                 raise InputError(f"{owner} has no setting '{key}'. {suggest(key, cls.model_fields)}")
         try:
-            return cls.model_validate(values)
+            return cls.model_validate({k: str(v) if isinstance(v, Path) else v for k, v in values.items()})
         except pydantic.ValidationError as error:
             problems = [f"{e['loc'][0]}={e['input']}: {e['msg']}" if e["loc"] else e["msg"] for e in error.errors()]
             raise InputError(f"Bad setting for {owner}. {'; '.join(problems)}.") from None

@@ -20,7 +20,7 @@ def recipes_for(
     """`ingested` has the clips. It is `store`, except in a dry run."""
     from egocache.pipeline.graph import STAGES, relocated, resolve
 
-    names = [stages] if isinstance(stages, str) else list(stages)
+    names = [stages] if isinstance(stages, str) else list(map(str, stages))
     fixed: list[Recipe] = []
     is_path = os.sep in str(needed_by) and not str(needed_by).endswith(".py")
     if needed_by and (is_path or Path(needed_by, "config.json").exists()):
@@ -28,8 +28,10 @@ def recipes_for(
 
         fixed += Run(needed_by).scoring_recipes.values()
     elif needed_by:
-        names += _inputs_of(str(needed_by), {key: value for key, value in settings.items() if "." not in key}, ingested)
-        settings = {key: value for key, value in settings.items() if "." in key}
+        for_head = {key: value for key, value in settings.items() if "." not in key}
+        inputs, coverage = _inputs_of(str(needed_by), for_head, ingested)
+        names += inputs
+        settings = coverage | {key: value for key, value in settings.items() if "." in key}
     elif not names:
         raise InputError("Say what to extract: --stage NAME (such as whisper), or --for HEAD (such as egoadapt).")
     defined = {*STAGES.names(), *(name_of(name) for name in names if is_file_reference(name))}
@@ -50,9 +52,14 @@ def for_detection(settings: Values) -> Values:
     return {key: value for key, value in settings.items() if "." in key and key.partition(".")[0] in DETECTION_STAGES}
 
 
-def _inputs_of(head: str, given: Values, ingested: Store) -> list[str]:
-    """In a cache without media, optional inputs that need some are left out, unless the user named them."""
+def _inputs_of(head: str, given: Values, ingested: Store) -> tuple[list[str], dict[str, object]]:
+    """The stages, and the settings that make them cover the head's windows.
+
+    In a cache without media, optional inputs that need some are left out, unless the user named them.
+    """
     from egocache.heads.head import HEADS
+    from egocache.pipeline.graph import STAGES
+    from egocache.pipeline.stage.participant import ParticipantSettings
 
     settings = HEADS.find(head).Settings.parse(given, f"head '{head}'")
     inputs = settings.inputs()
@@ -60,7 +67,16 @@ def _inputs_of(head: str, given: Values, ingested: Store) -> list[str]:
     has_media = not optional or any(clip.media for clip in Cache(ingested.root).catalog.clips.values())
     if left_out := [] if has_media else [inputs.pop(role) for role in optional if _needs_media(inputs[role])]:
         log.info("No clip has media, so these optional inputs of %s are left out: %s", head, ", ".join(left_out))
-    return list(inputs.values())
+    coverage: dict[str, object] = {}
+    default_s = ParticipantSettings.model_fields["context_s"].default
+    for window_s, stage in sorted((settings.view(role).window_s or 0, stage) for role, stage in inputs.items()):
+        if (
+            window_s > default_s
+            and STAGES.offers(stage)
+            and issubclass(STAGES.find(stage).Settings, ParticipantSettings)
+        ):
+            coverage[f"{name_of(stage)}.context_s"] = window_s
+    return list(inputs.values()), coverage
 
 
 def _needs_media(name: str) -> bool:

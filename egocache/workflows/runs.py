@@ -23,7 +23,7 @@ class Trained:
 
 
 def train_head(
-    head: str,
+    head: Location,
     *,
     out: Location | None = None,
     settings: Values | None = None,
@@ -37,7 +37,7 @@ def train_head(
     from egocache.heads.training import train
 
     opened = open(cache)
-    run = train(head, opened, out, settings or {}, seed, device, skip_incomplete)
+    run = train(str(head), opened, out, settings or {}, seed, device, skip_incomplete)
     try:
         val = evaluate(run, opened, "val", device, skip_incomplete) if has_val(opened) else None
     except NotExtractedError as error:

@@ -3,7 +3,6 @@
 Section and table numbers are the paper's. docs/sicnet.md lists the departures from it.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
@@ -59,7 +58,7 @@ class VisualContext(nn.Module):
 
     def __init__(self, settings: SICNetSettings, widths: Mapping[str, int]) -> None:
         super().__init__()
-        steps = math.ceil(round(settings.visual_context_s * settings.visual_rate_hz, 6))  # as many as the view gives
+        steps = settings.view("body").step_count()
         self.standardise = nn.ModuleDict(
             {role: Standardise(role, widths[role]) for role in ("face", "body") if role in widths}
         )
