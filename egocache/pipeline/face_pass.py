@@ -1,12 +1,16 @@
 """One pass over a clip's pictures, which feeds all of its face stages.
 
-A thread decodes ahead and keeps only the pixels around faces. The stages then take each chunk of
+Threads decode ahead and keep only the pixels around faces. The stages then take each chunk of
 frames in turn, upstream first, so `clip` can use the landmarks of the same chunk.
 """
 
+import os
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import cast
 
 import numpy as np
@@ -18,6 +22,7 @@ from egocache.cache_schema.sealed import Array
 from egocache.cache_schema.timing import GRID_HZ, frame_at
 from egocache.pipeline.clip_data import ClipData
 from egocache.pipeline.faces import Face, Floats
+from egocache.pipeline.media.aspect import stretch_of, stretched
 from egocache.pipeline.media.video import Picture, pictures_at
 from egocache.pipeline.stage.face import FaceStage, Sightings
 from egocache.pipeline.task import Task
@@ -25,6 +30,8 @@ from egocache.support.prefetch import prefetched
 
 _CHUNK_FACES = 128
 _CHUNK_FRAMES = 4096  # bounds the masked rows that a chunk holds
+# One decoder keeps about four cores busy. That outruns networks on a CPU, but not on a GPU.
+_DECODERS = {"cpu": 1, "cuda": min(max((os.cpu_count() or 1) // 4, 1), 4)}
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,7 @@ class Wanted:
 class _Chunk:
     frames: range
     faces: list[dict[int, Face]]  # for each task, by row
+    lost: list[Counter[str]]  # for each task, the boxes that gave no face, by reason
 
 
 def run(tasks: Sequence[Task]) -> None:
@@ -68,8 +76,10 @@ def run(tasks: Sequence[Task]) -> None:
     media = tasks[0].clip.media
     lost: list[Counter[str]] = [Counter() for _ in tasks]
     chunk_faces = max(_CHUNK_FACES, *(task.loaded.runtime.batch_size for task in tasks))
+    decoder_count = _DECODERS[tasks[0].loaded.runtime.device.type]
 
-    for chunk in prefetched(_decode(media, wanted, chunk_faces, lost)):
+    for chunk in chain.from_iterable(prefetched(_decode_side_by_side(media, wanted, chunk_faces, decoder_count))):
+        lost = [before + now for before, now in zip(lost, chunk.lost, strict=True)]
         fresh: dict[str, Steps] = {}  # by key: a pass can hold two recipes of one stage
         for task, own, faces in zip(tasks, wanted, chunk.faces, strict=True):
             rows = own.rows_in(chunk.frames.start, chunk.frames.stop)
@@ -87,40 +97,59 @@ def run(tasks: Sequence[Task]) -> None:
             )
 
 
-def _decode(
-    media: Media | None, wanted: list[Wanted], chunk_faces: int, lost: list[Counter[str]]
-) -> Generator[_Chunk, None, None]:
-    """Chunks that together cover every wanted row. `lost` counts the boxes that gave no face."""
-    frames = np.unique(np.concatenate([own.frame[own.has_box] for own in wanted])).tolist()
-    end = max(int(own.frame.max(initial=-1)) for own in wanted) + 1
-    start = 0
-    faces: list[dict[int, Face]] = [{} for _ in wanted]
+def _runs_of_frames(wanted: list[Wanted], chunk_faces: int) -> Generator[range, None, None]:
+    """Runs of frames that together cover every wanted row, each with about `chunk_faces` boxes for a task at most."""
+    boxed = [own.frame[own.has_box] for own in wanted]
+    start, end = 0, max(int(own.frame.max(initial=-1)) for own in wanted) + 1
+    while start < end:
+        too_far = (frame for frames in boxed for frame in frames[frames.searchsorted(start) + chunk_faces :][:1])
+        stop = max(int(min(end, start + _CHUNK_FRAMES, *too_far)), start + 1)
+        yield range(start, stop)
+        start = stop
 
-    def chunks_until(stop: int) -> Generator[_Chunk, None, None]:
-        nonlocal start, faces
-        while start < stop:
-            chunk = _Chunk(range(start, min(start + _CHUNK_FRAMES, stop)), faces)
-            start, faces = chunk.frames.stop, [{} for _ in wanted]
-            yield chunk
 
-    if media:
-        for picture, frame in zip(pictures_at(media, frames), frames, strict=True):
-            if frame >= start + _CHUNK_FRAMES or max(map(len, faces)) >= chunk_faces:
-                yield from chunks_until(frame)
-            taken: dict[object, Face | None] = {}  # stages that cut a face in the usual way share it
-            for own, own_faces, own_lost in zip(wanted, faces, lost, strict=True):
-                for row in own.rows_in(frame, frame + 1):
-                    if np.isnan(own.box[row, 0]):
-                        continue
-                    if picture is None:
-                        own_lost[f"are at times when {media.path} has no picture"] += 1
-                    elif media.is_segment and own.stage.needs_picture:
-                        own_lost["come from Ego4D's test set, without the picture around them"] += 1
-                    elif face := _take_once(own.stage, media, picture, own.box[row], taken):
-                        own_faces[row] = replace(face, is_estimated=True) if own.is_estimated[row] else face
-                    else:
-                        own_lost[f"do not fit the picture of {media.path} (boxes must be in pixels)"] += 1
-    yield from chunks_until(end)
+def _decode_side_by_side(
+    media: Media | None, wanted: list[Wanted], chunk_faces: int, decoder_count: int
+) -> Generator[list[_Chunk], None, None]:
+    """The chunks in order, one from each decoder at a time."""
+    runs = list(_runs_of_frames(wanted, chunk_faces))
+    with ExitStack() as stack:
+        decoders = [
+            stack.enter_context(closing(_decode(media, wanted, runs[first::decoder_count])))
+            for first in range(decoder_count)
+        ]
+        pool = stack.enter_context(ThreadPoolExecutor(decoder_count))
+        while chunks := [chunk for chunk in pool.map(lambda decoder: next(decoder, None), decoders) if chunk]:
+            yield chunks
+
+
+def _decode(media: Media | None, wanted: list[Wanted], runs: list[range]) -> Generator[_Chunk, None, None]:
+    boxed = np.unique(np.concatenate([own.frame[own.has_box] for own in wanted]))
+    frames_by_run = [boxed[slice(*boxed.searchsorted((each.start, each.stop)))].tolist() for each in runs]
+    pictures = pictures_at(media, list(chain.from_iterable(frames_by_run))) if media else iter(())
+    for span, frames in zip(runs, frames_by_run, strict=True):
+        chunk = _Chunk(span, [{} for _ in wanted], [Counter() for _ in wanted])
+        if media:
+            for frame in frames:
+                _take_faces(media, wanted, frame, next(pictures), chunk)
+        yield chunk
+    next(pictures, None)  # closes the file; or, if no picture was wanted, checks that it can be opened
+
+
+def _take_faces(media: Media, wanted: list[Wanted], frame: int, picture: Picture | None, chunk: _Chunk) -> None:
+    taken: dict[object, Face | None] = {}  # stages that cut a face in the usual way share it
+    for own, faces, lost in zip(wanted, chunk.faces, chunk.lost, strict=True):
+        for row in own.rows_in(frame, frame + 1):
+            if np.isnan(own.box[row, 0]):
+                continue
+            if picture is None:
+                lost[f"are at times when {media.path} has no picture"] += 1
+            elif media.is_segment and own.stage.needs_picture:
+                lost["come from Ego4D's test set, without the picture around them"] += 1
+            elif face := _take_once(own.stage, media, picture, own.box[row], taken):
+                faces[row] = replace(face, is_estimated=True) if own.is_estimated[row] else face
+            else:
+                lost[f"do not fit the picture of {media.path} (boxes must be in pixels)"] += 1
 
 
 def _take_once(
@@ -135,8 +164,10 @@ def _take_once(
 def take_face(stage: FaceStage, media: Media, picture: Picture, box: Floats) -> Face | None:
     """What a stage sees of a box as the dataset gives it."""
     height, width = picture.shape[:2]
-    scale = width / (media.box_frame_width or width)
-    return stage.cut(picture, np.array([0, 0, width, height]) if media.is_segment else box * scale, media)
+    if media.is_segment:
+        return stage.cut(picture, np.array([0, 0, width, height]), media)
+    scale, stretch = width / (media.box_frame_width or width), stretch_of(media)
+    return stage.cut(stretched(picture, stretch), box * scale * stretch, media)
 
 
 def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, Steps]) -> Steps:

@@ -13,6 +13,7 @@ from egocache.pipeline.media.video import Picture
 
 Floats = npt.NDArray[np.floating]
 Size = int | tuple[int, int]  # pixels: a square's side, or width and height
+_Corners = tuple[float, float, float, float]  # left, top, right, bottom
 
 _PATCH_SIDE = 2.0  # in units of the box's longer side: room for every stage's margin
 _SMALLEST_BOX_PX = 2
@@ -46,21 +47,25 @@ class Face:
 
     def box_only(self, size_px: Size = _BOX_ONLY_PX, resample: Image.Resampling = Image.Resampling.BILINEAR) -> "Face":
         """The box alone, stretched, as a picture of its own. By default, what Ego4D's test set gives of a face."""
-        pixels = self._resized(self.box, size_px, resample)
+        region, corners = self._hull(self.box)
+        pixels = region.resize(width_and_height(size_px), resample, corners)
         return Face(np.array([0.0, 0, *pixels.size]), pixels, (0, 0), self.place, has_surroundings=False)
 
     def crop(self, square: Floats, size_px: Size, resample: Image.Resampling) -> Image.Image:
         """A square (centre x, centre y, side) of the picture; black beyond the picture's edge."""
-        centre_x, centre_y, side = square
-        return self._resized(np.array([centre_x - side / 2, centre_y - side / 2, side, side]), size_px, resample)
+        region, corners = self.region(square)
+        return region.resize(width_and_height(size_px), resample, corners)
 
-    def _resized(self, box: Floats, size_px: Size, resample: Image.Resampling) -> Image.Image:
+    def region(self, square: Floats) -> tuple[Image.Image, _Corners]:
+        """The whole pixels that a square touches, and its corners among them."""
+        centre_x, centre_y, side = square
+        return self._hull(np.array([centre_x - side / 2, centre_y - side / 2, side, side]))
+
+    def _hull(self, box: Floats) -> tuple[Image.Image, _Corners]:
         start = box[:2] - self.patch_origin
-        corners = np.r_[start, start + box[2:]]
-        hull = np.r_[np.floor(corners[:2]), np.ceil(corners[2:])].astype(int)
-        within_hull = corners - np.tile(hull[:2], 2)
-        size = (size_px, size_px) if isinstance(size_px, int) else size_px
-        return self.patch.crop(tuple(hull.tolist())).resize(size, resample, tuple(within_hull.tolist()))
+        corners = np.concatenate([start, start + box[2:]])
+        hull = np.concatenate([np.floor(corners[:2]), np.ceil(corners[2:])]).astype(int)
+        return self.patch.crop(tuple(hull.tolist())), tuple((corners - np.tile(hull[:2], 2)).tolist())
 
     def aligned(self, points: Floats, template: Floats, size_px: int) -> Image.Image:
         """Moved, turned and scaled so that points [k, 2] of the picture fall nearest to the template's.
@@ -79,6 +84,10 @@ def crop_all(faces: Sequence[Face], squares: Floats, size_px: Size, resample: Im
     """[face, height, width, 3]. Pillow frees the GIL while it resizes, and gives what the stock transforms give."""
     with ThreadPoolExecutor() as pool:
         return np.stack(list(pool.map(lambda f, s: np.asarray(f.crop(s, size_px, resample)), faces, squares)))
+
+
+def width_and_height(size_px: Size) -> tuple[int, int]:
+    return (size_px, size_px) if isinstance(size_px, int) else size_px
 
 
 def squares_around(boxes: Floats) -> Floats:

@@ -1,5 +1,6 @@
 """The image tower of an open_clip model, or a timm model without its classifier."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -7,10 +8,12 @@ import numpy as np
 import torch
 from PIL.Image import Resampling
 from safetensors import safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from egocache.cache_schema.sealed import Array
+from egocache.pipeline.backbones.cropping import crops_for
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
+from egocache.pipeline.faces import Face, Floats
 
 if TYPE_CHECKING:
     from egocache.pipeline.image_model import ImageModel
@@ -32,7 +35,10 @@ class ImageEncoder:
             raise model.unusable(error) from None
         self._runtime = runtime
 
-    def __call__(self, crops: Array) -> Array:
+    def crop(self, faces: Sequence[Face], squares: Floats) -> Array | Tensor:
+        return crops_for(self._runtime, faces, squares, self.size_px, self.resample)
+
+    def __call__(self, crops: Array | Tensor) -> Array:
         """RGB bytes [n, height, width, 3] to embeddings [n, width], not normalised."""
         images = self._runtime.images(crops, self._mean, self._std)
         with self._runtime.inference():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
 
 from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
@@ -93,9 +94,20 @@ def _backbone(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
+def _fold_norms(model: IResNet) -> IResNet:
+    """A batch norm that follows a convolution becomes part of it, which saves a pass over the features."""
+    model.eval()
+    blocks = [block for block in model.modules() if isinstance(block, _Block)]
+    pairs = [(block, *names) for block in blocks for names in (("conv1", "bn2"), ("conv2", "bn3"))]
+    for owner, convolution, norm in [(model, "conv1", "bn1"), *pairs]:
+        setattr(owner, convolution, fuse_conv_bn_eval(getattr(owner, convolution), getattr(owner, norm)))
+        setattr(owner, norm, nn.Identity())
+    return model
+
+
 class FaceEmbedder:
     def __init__(self, weights: Path, runtime: Runtime) -> None:
-        self._model = runtime.prepare(read_checkpoint(weights).to(memory_format=torch.channels_last))
+        self._model = runtime.prepare(_fold_norms(read_checkpoint(weights)).to(memory_format=torch.channels_last))
         self._runtime = runtime
 
     def __call__(self, crops: Array) -> Array:

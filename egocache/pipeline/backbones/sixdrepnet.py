@@ -1,14 +1,19 @@
 """6DRepNet (Hempel et al., 2022): RepVGG-B1g2 in its deployed form, and its authors' checkpoints."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from PIL.Image import Resampling
 from torch import Tensor, nn
 
 from egocache.cache_schema.sealed import Array
+from egocache.pipeline.backbones.cropping import crops_for
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
+from egocache.pipeline.faces import Face, Floats
 from egocache.support.errors import InputError
 
+_SIZE_PX = 224
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 _BATCH_NORM_EPS = 1e-5
@@ -89,7 +94,8 @@ class PoseRegressor:
         self._model = runtime.prepare(model)
         self._runtime = runtime
 
-    def __call__(self, crops: Array) -> Array:
-        """RGB bytes [n, 224, 224, 3] to the 6D form of a rotation, [n, 6]."""
+    def __call__(self, faces: Sequence[Face], squares: Floats) -> Array:
+        """The 6D form of the rotation of the head in each square, [n, 6]."""
+        crops = crops_for(self._runtime, faces, squares, _SIZE_PX, Resampling.BILINEAR)
         with self._runtime.inference():
             return to_numpy(self._model(self._runtime.images(crops, _IMAGENET_MEAN, _IMAGENET_STD)))

@@ -69,7 +69,7 @@ class WhisperEncoder:
         ).input_features.to(device)
 
         kept, weights = zip(*(_thin(length, self._stride) for length in lengths), strict=True)
-        positions = pad_sequence(list(kept), batch_first=True).to(device)  # [batch, tokens]
+        positions = self._runtime.upload(pad_sequence(list(kept), batch_first=True))  # [batch, tokens]
         bias = None if self._stride == 1 else _bias(pad_sequence(list(weights), batch_first=True), self._runtime)
 
         with self._runtime.inference():
@@ -90,7 +90,8 @@ class WhisperEncoder:
 
 def sounding_steps(steps: Tensor, waveforms: Sequence[Waveform]) -> list[Array]:
     """Copies, so that they do not keep the padding in memory."""
-    return [to_numpy(row[: _step_count(waveform)]).copy() for row, waveform in zip(steps, waveforms, strict=True)]
+    counts = list(map(_step_count, waveforms))
+    return [row[:count].copy() for row, count in zip(to_numpy(steps[:, : max(counts)]), counts, strict=True)]
 
 
 def _step_count(waveform: Waveform) -> int:
@@ -115,7 +116,7 @@ def _bias(weights: Tensor, runtime: Runtime) -> Tensor:
     in full, it fails to become one of the attention sinks that Whisper forms in the padding, and steps of
     speech turn into sinks in its place.
     """
-    bias = weights.log().to(runtime.device, runtime.dtype)[:, None].repeat(1, weights.shape[1], 1)
+    bias = runtime.upload(weights.log()).to(runtime.dtype)[:, None].repeat(1, weights.shape[1], 1)
     bias.diagonal(dim1=1, dim2=2).zero_()
     return bias
 

@@ -44,7 +44,8 @@ def pictures_at(media: Media, frames: Iterable[int]) -> Iterator[Picture | None]
             is_in_clip = media.duration_s is None or frame < round(media.duration_s * GRID_HZ)
             shown = player.shown_at(origin_s + frame / GRID_HZ + _SAMPLE_DELAY_S) if is_in_clip else None
             if shown is not None and shown is not converted:
-                converted, picture = shown, _upright(reformatter.reformat(shown, format="rgb24"), shown)
+                rgb = reformatter.reformat(shown, format="rgb24", threads=1)  # threads cost more than the work
+                converted, picture = shown, _upright(rgb, shown)
             yield None if shown is None else picture
 
 

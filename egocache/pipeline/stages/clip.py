@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -10,7 +10,7 @@ from pydantic import Field
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.sealed import Array
-from egocache.pipeline.faces import Face, boxes_of, crop_all
+from egocache.pipeline.faces import Face, boxes_of
 from egocache.pipeline.image_model import ImageModel, ImageSettings
 from egocache.pipeline.stage import FaceSettings, FaceStage
 
@@ -26,6 +26,7 @@ _MOUTH_IN_BOX = (0.5, 0.76)
 class Clip(FaceStage):
     upstream = ("landmarks",)
     file_settings = ("model",)
+    batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 16, "cuda": 256}
 
     class Settings(ImageSettings, FaceSettings):
         margin: float = Field(0.2, ge=0, le=1, description="Added on each side, in mouth widths")
@@ -48,7 +49,7 @@ class Clip(FaceStage):
     def encode(self, faces: Sequence[Face], upstream: Mapping[str, Steps]) -> dict[str, Array]:
         landmarks = upstream["landmarks"]
         squares = lip_squares(faces, landmarks, self.settings.margin)
-        crops = crop_all(faces, squares, self._encoder.size_px, self._encoder.resample)
+        crops = self._encoder.crop(faces, squares)
         return {"values": self._encoder(crops), "from_box": ~landmarks.present}
 
 

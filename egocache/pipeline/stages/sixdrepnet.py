@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-from PIL.Image import Resampling
 from pydantic import Field
 
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.sealed import Array
-from egocache.pipeline.faces import Face, boxes_of, crop_all
+from egocache.pipeline.faces import Face, boxes_of
 from egocache.pipeline.rotations import POSE_COLUMNS, pose_columns, rotation_from_6d
 from egocache.pipeline.stage import FaceSettings, FaceStage, Precision
 from egocache.pipeline.weights import file_or_download
@@ -48,16 +47,16 @@ class SixDRepNet(FaceStage):
         self._regressor = PoseRegressor(self.files()["weights"], runtime)
 
     def encode(self, faces: Sequence[Face], upstream: Mapping[str, Steps]) -> dict[str, Array]:
-        return pose_columns(rotation_from_6d(self._regressor(head_crops(faces, self.settings.margin))))
+        return pose_columns(rotation_from_6d(self._regressor(faces, head_squares(faces, self.settings.margin))))
 
 
-def head_crops(faces: Sequence[Face], margin: float) -> Array:
+def head_squares(faces: Sequence[Face], margin: float) -> Array:
     """As the authors' demo: each side is widened by a share of the other, and the centre square is kept."""
     boxes = boxes_of(faces)
     corner, size = boxes[:, :2], boxes[:, 2:]
     margins = np.array([[margin * face.has_surroundings] for face in faces])  # a black border would help nothing
     side = (size + 2 * margins * size[:, ::-1]).min(axis=1)
-    return crop_all(faces, np.column_stack([corner + size / 2, side]), 224, Resampling.BILINEAR)
+    return np.column_stack([corner + size / 2, side])
 
 
 def _check_download(path: Path) -> None:

@@ -38,7 +38,7 @@ def whisper_config(model: str) -> dict[str, Any]:
 class Whisper(AudioStage):
     Settings: ClassVar[type[WhisperSettings]] = WhisperSettings
     file_settings: ClassVar[tuple[str, ...]] = ("model",)
-    batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 2, "cuda": 32}
+    batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 1, "cuda": 32}
 
     def files(self) -> dict[str, Path]:
         model = self.settings.model
