@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from skimage.data import astronaut
 from support import CHEAP_INPUTS, SHARED, flat, needs_shared, still_boxes, write_tables, write_video
+from tiny_roberta import write_tiny_roberta
 
 import egocache
 from egocache import prediction
@@ -149,6 +150,14 @@ def test_results_that_were_edited_are_not_replaced(run, name):
     with pytest.raises(InputError, match="did not write it as it is now"):
         egocache.predict(run, video)
     assert Path(name).read_text() == edited
+
+
+def test_a_run_that_takes_the_datasets_words_says_when_there_are_none(learnable):
+    settings = {"roberta.model": str(write_tiny_roberta(Path("tiny"))), "transcript.source": "dataset"}
+    egocache.extract(stages=["roberta"], settings=settings)
+    egocache.train_head("social", out="run", settings={"epochs": 1, "audio": "loudness"})
+    (warning,) = egocache.predict("run", video_of("clip8"), cache=learnable).warnings[-1:]
+    assert "scored this video without any" in warning
 
 
 def test_a_table_is_no_video(run, annotated):

@@ -174,6 +174,8 @@ def test_labelled_tables_train_without_computing_anything_again(recordings):
     egocache.ingest(*videos)
     egocache.extract(stages=CHEAP, settings={"speakers.max_pause_s": 0})
     before, annotations = snapshot("cache"), [clip.annotations for clip in egocache.open().catalog.clips.values()]
+    with pytest.raises(InputError, match="Name a folder"):
+        egocache.export("labels.csv")
     assert egocache.export("tables").utterances == len(spans())
     assert Path("tables/clips.csv").read_text().count("\n'") == 2
     edit(Path("tables/utterances.csv"), lambda index: {"label": index % 2})
@@ -187,6 +189,28 @@ def test_labelled_tables_train_without_computing_anything_again(recordings):
     assert [clip.annotations for clip in egocache.open().catalog.clips.values()] == annotations
     assert snapshot("cache") == before
     assert Path(egocache.train_head("egoadapt", settings=CHEAP_INPUTS | {"epochs": 1}).run).is_dir()
+
+
+def test_a_capital_letter_does_not_make_the_wearer_someone_else(tmp_path):
+    spoken = [{"clip": "c", "speaker": "Wearer", "start": 0, "end": 1, "label": 0}]
+    with pytest.raises(InputError, match="row 2: speaker is 'Wearer'"):
+        egocache.ingest(write_tables(tmp_path, [{"clip": "c", "wearer": "wearer"}], spoken))
+
+
+def test_a_new_video_beside_tables_is_counted(video):
+    shutil.copy(video, "new.mp4")
+    report = egocache.ingest(write_tables(Path(), [{"clip": "c", "media": video}], []))
+    assert report.dropped == {"videos beside clips.csv that it does not list": 1}
+
+
+def test_a_report_asks_no_detection_of_annotated_clips_and_flags_a_replaced_video(video, cache, recordings):
+    egocache.extract(video, stages=["speakers"], cache=cache)
+    assert not egocache.report(cache=cache).remarks
+    page = Path("report.html").read_text()
+    assert page.count("</progress> 1/1") == DETECTION
+    assert page.count("Absent:") == len(CHEAP)  # of the new video
+    shutil.copy(recordings[1], video)
+    assert "its video was replaced" in egocache.report(cache=cache).describe()
 
 
 def test_labels_never_go_unread_or_missing_without_a_word(tmp_path, caplog):

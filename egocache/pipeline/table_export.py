@@ -46,8 +46,8 @@ class TablesExport:
 
 def export_tables(cache: Cache, out: Path) -> TablesExport:
     """Tables that are already in `out` may hold someone's labels, so they are never replaced."""
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file. Name a folder for the tables, or a file ending in .h5 for features.")
+    if not out.is_dir() and (out.exists() or out.suffix.lower() in (".csv", ".xlsx")):
+        raise InputError(f"{out} names a file. Name a folder for the tables, or a file ending in .h5 for features.")
     if present := sorted(path.name for path in out.glob("*") if path.name.lower() in _FILES):
         raise InputError(f"{out} already has {', '.join(present)}, which may hold labels. Name another folder.")
     clips, left_out = [], dict[str, list[str]]()
@@ -81,7 +81,7 @@ def export_tables(cache: Cache, out: Path) -> TablesExport:
 def _obstacle(cache: Cache, clip: Clip) -> str | None:
     if clip.media and (clip.media.box_only or not clip.media.is_whole_file):
         return "tables cannot describe Ego4D's timing and crops"
-    if clip.has_stale_detections or {*clip.detectable} - clip.detected.keys():
+    if clip.awaits_detection:
         stage = "speakers" if "spans" in clip.detectable else "faces"
         pinned = cache.recipe(stage).name if stage in cache.current else stage  # a bare name resets its settings
         return f"detection is not done (run: {cache.extract_command([pinned])})"

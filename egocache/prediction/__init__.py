@@ -11,6 +11,7 @@ from egocache.cache_schema.catalog import read_boxes
 from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.dataset import Example
+from egocache.cache_schema.recipe import in_order
 from egocache.cache_schema.store import Store
 from egocache.heads.head import dataset_for
 from egocache.heads.run import Run
@@ -98,6 +99,9 @@ def predict(
     if clip.media.digest in trained.seen.media:
         warn(f"{run} was fitted on this video, so these scores say nothing of how it does on new ones.")
     verdicts = _judge(opened, trained, scorer, clip)
+    reads_given_text = any(r.stage == "transcript" and "media" not in r.reads for r in in_order(recipes))
+    if reads_given_text and verdicts and not any(verdict.text for verdict in verdicts):
+        warn(f"{run} takes words from the dataset (transcript.source=dataset), so it scored this video without any.")
     write_verdicts(paths, verdicts, {"run": str(run), "video": str(video), "warnings": warnings})
     files = list(paths.values())
     if render:

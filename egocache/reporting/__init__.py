@@ -96,6 +96,8 @@ def _remarks(browser: Browser) -> list[str]:
     remarks = []
     if (shown := len(browser.clips)) < (total := len(browser.cache.catalog.clips)):
         remarks.append(f"{shown:,} of the {total:,} clips have a timeline. Totals and scores cover all of them.")
+    if stale := [clip for clip in browser.cache.catalog.clips if browser.cache.clip(clip).has_stale_detections]:
+        remarks.append(f"Clip {some(stale, 3)}: its video was replaced, so its timeline is stale. Run extract again.")
     if unreadable := sorted(browser.unreadable):
         remarks.append(f"There are no pictures of clip {some(unreadable, 3)}: {browser.unreadable[unreadable[0]]}")
     return remarks

@@ -22,7 +22,6 @@ from egocache.pipeline.media.video import pictures_at
 from egocache.pipeline.stages.clip import Clip as LipStage
 from egocache.pipeline.stages.clip import lip_squares
 from egocache.reporting.overlay import draw_pose
-from egocache.support.errors import NotExtractedError
 
 _SHOWN_PX = 144
 _DRAWN_PX = 2 * _SHOWN_PX  # Pillow's lines are jagged until they are scaled down
@@ -56,10 +55,8 @@ class FaceRecipes:
 
 def take_samples(cache: Cache, recipes: Iterable[Recipe], clip: Clip, spans: Sequence[Span]) -> dict[Span, Sample]:
     """One frame of each utterance in which the speaker is in view. The video is opened once."""
-    if not clip.media:
+    if not clip.media or clip.has_stale_detections:
         return {}
-    if clip.has_stale_detections:
-        raise NotExtractedError("its video was replaced after its faces were detected. Run extract again.")
     ready = FaceRecipes.among(recipe for recipe in in_order(recipes) if standing(cache.store, recipe, clip).group)
     boxes = read_boxes(cache.store, clip.annotations["faces"])
     stage = LipStage(LipStage.Settings.parse(ready.lips.settings if ready.lips else {}, "stage 'clip'"))

@@ -15,6 +15,7 @@ from egocache.cache_schema.recipe import Facet
 from egocache.cache_schema.timing import LONGEST_CLIP_S, to_ms
 from egocache.pipeline.sources.base import WEARER, MediaRef, Reading, SourceClip
 from egocache.pipeline.sources.spreadsheet import Columns, Sheet, read_sheet
+from egocache.pipeline.sources.videos import VIDEO_SUFFIXES
 from egocache.support.errors import InputError
 from egocache.support.terminal import log
 
@@ -82,6 +83,9 @@ def read(path: Path) -> Reading:
         for row in clips.sort_values("clip").to_dict("records")
         for detectable in [left_open(row["clip"]) if row["media"] else ()]
     ]
+    listed = {clip.media.path.resolve() for clip in source_clips if clip.media}
+    beside = {file.resolve() for file in folder.glob("[!.]*") if file.suffix.lower() in VIDEO_SUFFIXES}
+    dropped["videos beside clips.csv that it does not list"] += len(beside - listed)
     return Reading(folder, source_clips, +dropped)  # "+" removes the reasons whose count is 0
 
 
@@ -139,6 +143,10 @@ def _utterances(path: Path, wearers: dict[str, str], dropped: Counter[str]) -> d
         lambda row: f"label is {row['label']!r}. Write 1 or 0, or leave it empty for context only.",
     )
     is_wearers = rows["speaker"] == rows["clip"].map(wearers)
+    sheet.reject(  # spreadsheets capitalise what is typed
+        (rows["speaker"].str.lower() == WEARER) & (rows["clip"].map(wearers) == WEARER) & ~is_wearers,
+        lambda row: f"speaker is {row['speaker']!r}. Write {WEARER}, as clips.csv does.",
+    )
     dropped["labels on the wearer's own speech, ignored"] += int((is_wearers & (labels != "")).sum())
     rows["label"] = labels.mask(is_wearers, "")
 
