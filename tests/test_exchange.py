@@ -151,6 +151,8 @@ def test_what_an_upstream_recipe_was_fitted_on_survives_the_round_trip(arrays):
         recipe = msgspec.structs.replace(cache.recipe("mine"), upstream={"tuned": fitted})
         file["stages/mine"].attrs["recipe"] = msgspec.json.encode(recipe).decode()
     bring("out.h5", "once")
+    with pytest.raises(InputError, match="was imported from"):
+        export()
     export("again.h5", ["once"])
     bring("again.h5", "twice")
     assert egocache.open().recipe("twice").fitted_on == fitted.fitted_on

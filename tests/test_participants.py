@@ -12,7 +12,7 @@ from hypothesis import settings as hypothesis_settings
 from image_models import save_timm
 from PIL import Image, ImageFilter
 from skimage.data import astronaut
-from support import STAGE_FILES, cosines, only_features, still_boxes, write_tables, write_video
+from support import STAGE_FILES, cosines, flat, only_features, still_boxes, write_tables, write_video
 
 import egocache
 from egocache.cache_schema.annotations import Boxes, Span
@@ -109,10 +109,11 @@ def test_one_pass_decodes_for_speakers_and_participants_alike(scene, tmp_path, m
     assert steps_of("clip-face", "a").columns["quality"].min() > steps_of("clip-face", "b").columns["quality"].max()
 
 
-def test_ego4ds_box_only_framing_hides_nothing_from_magface_and_body():
+def test_ego4ds_box_only_framing_hides_nothing_from_magface_and_body(tmp_path):
     body, taken = stage_of(Body), {}
     body._encoder = SimpleNamespace(size_px=(8, 8), resample=Image.Resampling.BOX)
-    media, box = Media(path="", box_only=True, box_frame_width=1024), 2.0 * np.array(FACE)
+    video = write_video(tmp_path / "v.mkv", [(0, flat(0))])
+    media, box = Media(path=str(video), box_only=True, box_frame_width=1024), 2.0 * np.array(FACE)
     face, aligned, whole = (
         face_pass._take_once(stage, media, astronaut(), box, taken)
         for stage in (stage_of(ClipFace), stage_of(MagFace), body)

@@ -54,6 +54,9 @@ def export_hdf5(
     """No `stages` means every current recipe, and no `splits` every clip. `out` may replace an earlier export."""
     if out.exists() and not is_export(out):
         raise InputError(f"{out} exists and is not an export of egocache. Choose another name.")
+    for recipe in map(cache.recipe, cache.stages) if out.exists() else ():
+        if any(Path(str(location)).resolve() == out.resolve() for location in recipe.locations.values()):
+            raise InputError(f"{out} is what {recipe.name} was imported from, and may hold more. Choose another name.")
     recipes = _choose_recipes(cache, stages)
     clips, skipped = _choose_clips(cache, recipes, splits, skip_incomplete)
     out.parent.mkdir(parents=True, exist_ok=True)
