@@ -23,8 +23,10 @@ from egocache.pipeline.detection.evidence import LipMotion
 from egocache.pipeline.detection.speech import STEP_S, Voice
 from egocache.pipeline.detection.tracking import Tracker
 from egocache.pipeline.detection.turns import Turn, find_turns, join, mark_wearer, spans_of, split_long
+from egocache.pipeline.face_pass import take_face
 from egocache.pipeline.media.audio import whole_sound
 from egocache.pipeline.media.video import Sample, pictures_at
+from egocache.pipeline.stages.landmarks import Landmarks
 
 VIDEO = SHARED / "video"
 
@@ -175,6 +177,8 @@ def test_a_face_in_pixels_that_are_not_square_is_found_and_boxed_in_the_files_ow
     cache = egocache.open()
     found, square = (read_boxes(cache.store, clip.annotations["faces"]) for clip in cache.catalog.clips.values())
     np.testing.assert_allclose(found.xywh[0] * (2.5, 1, 2.5, 1), square.xywh[0], atol=7)
+    face = take_face(Landmarks(Landmarks.Settings()), cache.clip("narrow.mp4").media, narrow, found.xywh[0])
+    np.testing.assert_allclose(face.box, square.xywh[0], atol=7)  # as backbones see it
 
 
 def track_lengths(views):

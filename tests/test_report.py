@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -20,6 +19,7 @@ from support import CHEAP, CHEAP_INPUTS, one_clip, write_tables, write_video
 import egocache
 from egocache.heads.metrics import mean_average_precision
 from egocache.heads.run import Run
+from egocache.pipeline.faces import crop_all
 from egocache.pipeline.image_model import ImageModel
 from egocache.pipeline.stages.landmark_pose import _FACE_MM, fit_rotation
 from egocache.reporting import browser, write_report
@@ -124,12 +124,15 @@ def test_a_cache_without_its_videos_or_without_any_gets_a_report(cache, dataset,
 def test_the_lips_shown_are_those_that_the_encoder_was_given(tmp_path, monkeypatch, box_only):
     given_crops = []
 
-    class Encoder(SimpleNamespace):
+    class Encoder:
+        def crop(self, faces, squares):
+            return crop_all(faces, squares, 144, Image.Resampling.BICUBIC)
+
         def __call__(self, crops):
             given_crops.extend(crops)
             return np.zeros((len(crops), 512))
 
-    monkeypatch.setattr(ImageModel, "load", lambda *_: Encoder(size_px=(144, 144), resample=Image.Resampling.BICUBIC))
+    monkeypatch.setattr(ImageModel, "load", lambda *_: Encoder())
     pictures = [(frame / 30, np.roll(astronaut()[:256], frame, axis=1) // (1 + frame % 3)) for frame in range(7)]
     data = one_clip(tmp_path / "data", write_video(tmp_path / "v.mkv", pictures), 0, 0.2, (178, 68, 94, 110))
     egocache.ingest(data)
