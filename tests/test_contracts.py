@@ -71,7 +71,7 @@ def test_the_head_contract_catches(right, wrong, complaint, features):
     assert source.count(right) == 1
     Path("faulty.py").write_text(source.replace(right, wrong))
     with pytest.raises(ContractError, match=complaint):
-        check_head("faulty.py", features)
+        check_head(Path("faulty.py"), features)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What every head must do, as a check that its author can run: `check_head("my_head.py", egocache.open("cache"))`."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
@@ -25,11 +26,12 @@ class ContractError(EgocacheError):
     """A head that would train or score wrongly."""
 
 
-def check_head(head: str, cache: Cache, settings: Mapping[str, object] | None = None) -> None:
+def check_head(head: str | os.PathLike[str], cache: Cache, settings: Mapping[str, object] | None = None) -> None:
     """Tries a head on a few training utterances, from the shortest to the longest. Writes nothing.
 
     Raises `ContractError`, which lists every promise that the head breaks.
     """
+    head = os.fspath(head)
     parsed = settings_for(cache, head, settings or {})
     recipes = find_recipes(cache, head, parsed, settings or {})
     examples = sorted(select(cache, "train", labelled=True, unknown_speakers=False), key=lambda e: len(e.frames))
