@@ -1,110 +1,177 @@
-"""Times `egocache extract` beside its `--dry-run` estimate and the usual pipeline, on a generated clip.
+"""Times `egocache.extract` beside the usual pipeline, on a generated VP9 clip with Ego4D's density.
 
-The clip is 1080p VP9 with Ego4D's density: an utterance of 2.3 s every 4.3 s, and a third of the faces
-missing. The usual pipeline dumps every frame as JPEG and runs stock float32 models in batches of 32.
+The usual pipeline dumps every frame as JPEG and runs stock float32 models in batches of 32. It is given the crops'
+places, so it pays nothing for landmarks. Both sides include loading their models, and neither includes imports.
 """
 
 import argparse
-import json
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import av
 import numpy as np
 import open_clip
+import pandas as pd
 import torch
-import transformers
 from PIL import Image
-from skimage.data import astronaut
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import still_boxes, write_tables
+from simulation.ego4d_like import generate, read_sound
+from simulation.measuring import (
+    BATCH,
+    CLIP,
+    DEVICE,
+    WHISPER,
+    cosines,
+    hardware,
+    in_batches,
+    published_or_seeded,
+    stock_whisper_steps,
+    timed,
+)
+from sixdrepnet.model import SixDRepNet
+from torchvision import transforms
 
 import egocache
+from egocache.cache_schema.clip import Media
+from egocache.cache_schema.entry import Steps
+from egocache.pipeline.backbones.runtime import Runtime
+from egocache.pipeline.faces import Face, crop_all
+from egocache.pipeline.image_model import ImageModel, ImageSettings
+from egocache.pipeline.media.video import pictures_at
+from egocache.pipeline.stages.clip import Clip, lip_squares
+from egocache.pipeline.stages.sixdrepnet import head_squares
+from egocache.support.hardware import fastest_dtype
 
-FACE_BOX = (878, 368, 94, 110)
-LIP_CORNERS = (897, 420, 951, 474)
-BATCH = 32
-
-
-def generate(folder: Path, seconds: int) -> None:
-    rng = np.random.default_rng(0)
-    scenery = Image.fromarray(rng.integers(0, 255, (40, 200, 3), dtype=np.uint8)).resize((6000, 1080))
-    with av.open(folder / "clip.mp4", "w") as file:
-        options = {"crf": "18", "g": "128", "deadline": "realtime", "cpu-used": "8", "tile-columns": "2"}
-        video = file.add_stream("libvpx-vp9", rate=30, width=1920, height=1080, bit_rate=0, options=options)
-        audio = file.add_stream("aac", rate=48000, layout="mono")
-        for frame in range(30 * seconds):
-            picture = scenery.crop((frame % 4000, 0, frame % 4000 + 1920, 1080))
-            picture.paste(Image.fromarray(astronaut()), (700, 300))
-            file.mux(video.encode(av.VideoFrame.from_image(picture)))
-        sound = av.AudioFrame.from_ndarray(rng.normal(0, 0.05, (1, 48000 * seconds)).astype("f4"), "flt", "mono")
-        sound.sample_rate, sound.pts = 48000, 0
-        file.mux([*audio.encode(sound), *audio.encode(None), *video.encode(None)])
-    starts = np.arange(1, seconds - 2.3, 4.3).round(1)
-    utterances = [{"clip": "c", "speaker": "a", "start": start, "end": round(start + 2.3, 1)} for start in starts]
-    seen = [start for index, start in enumerate(starts) if index % 3 != 2]
-    boxes = [box for start in seen for box in still_boxes("c", start, start + 2.3, FACE_BOX)]
-    write_tables(folder, [{"clip": "c", "media": "clip.mp4"}], utterances, boxes)
+ALL = ["whisper", "clip", "sixdrepnet"]
+EXACT = {"whisper.padding_stride": 1}
+ROWS = {  # stages, settings, float32
+    "all, thinned Whisper": (ALL, {"whisper.padding_stride": 5}, False),
+    "all, exact Whisper": (ALL, EXACT, False),
+    "clip": (["clip"], {}, False),
+    "all, exact Whisper, float32": (ALL, EXACT, True),
+}
 
 
-@torch.no_grad()
-def usual_whisper(folder: Path, cache) -> None:
-    model = transformers.WhisperModel.from_pretrained("openai/whisper-small").encoder.eval()
-    extractor = transformers.WhisperFeatureExtractor()
-    with av.open(folder / "clip.mp4") as file:
-        resampler = av.AudioResampler("flt", "mono", 16000)
-        sound = np.hstack([out.to_ndarray()[0] for frame in file.decode(audio=0) for out in resampler.resample(frame)])
-    waveforms = [sound[int(row.start * 16000) : int(row.end * 16000)] for row in cache.utterances.itertuples()]
-    for start in range(0, len(waveforms), BATCH):
-        model(extractor(waveforms[start : start + BATCH], sampling_rate=16000, return_tensors="pt").input_features)
+def new_pose_model() -> SixDRepNet:
+    return SixDRepNet(backbone_name="RepVGG-B1g2", backbone_file="", deploy=True, pretrained=False).eval()
 
 
-@torch.no_grad()
-def usual_clip(folder: Path, cache) -> None:
-    """It is given the lips' place, so it pays nothing for landmarks."""
-    model, _, preprocess = open_clip.create_model_and_transforms("ViT-B-32-quickgelu", pretrained="openai")
-    with av.open(folder / "clip.mp4") as file:
+def save_seeded_pose_model(path: Path) -> Path:
+    torch.manual_seed(0)
+    model = new_pose_model()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight)
+    torch.save(model.state_dict(), path)
+    return path
+
+
+def usual_whisper(model: str, video: Path, utterances: pd.DataFrame) -> list[np.ndarray]:
+    sound = read_sound(video)
+    spans = (16000 * utterances[["start", "end"]].to_numpy()).round().astype(int)
+    return stock_whisper_steps(model, [sound[start:stop] for start, stop in spans])
+
+
+def dump_frames(video: Path, folder: Path) -> None:
+    with av.open(video) as file:
         file.streams.video[0].thread_type = "AUTO"
         for index, frame in enumerate(file.decode(video=0)):
             frame.to_image().save(folder / f"{index}.jpg", quality=95)
-    lips = [cache.read("clip", name) for name in cache.utterances.id]
-    frames = [round(30 * time_s) for each in lips for time_s in each.times[each.present]]
-    for start in range(0, len(frames), BATCH):
-        crops = [Image.open(folder / f"{index}.jpg").crop(LIP_CORNERS) for index in frames[start : start + BATCH]]
-        model.eval().encode_image(torch.stack([preprocess(crop) for crop in crops]))
 
 
-def timed(*arguments: object) -> tuple[float, str]:
-    started_s = time.perf_counter()
-    output = subprocess.check_output([sys.executable, *map(str, arguments)], text=True, stderr=subprocess.DEVNULL)
-    return time.perf_counter() - started_s, output
+def usual_clip(model: str, crops: list, read) -> list[np.ndarray]:
+    name, tag = ("ViT-B-32-quickgelu", "openai") if model == CLIP else (f"local-dir:{model}", None)
+    network, _, preprocess = open_clip.create_model_and_transforms(name, pretrained=tag, device=DEVICE)
+    encode = network.eval().encode_image
+    return in_batches(crops, lambda batch: encode(torch.stack([preprocess(read(each)) for each in batch]).to(DEVICE)))
+
+
+def usual_pose(weights: Path, crops: list, read) -> list[np.ndarray]:
+    network = new_pose_model().to(DEVICE)
+    network.load_state_dict(torch.load(weights))
+    normalise = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    preprocess = transforms.Compose([transforms.Resize((224, 224)), transforms.ToTensor(), normalise])
+    return in_batches(crops, lambda batch: network(torch.stack([preprocess(read(each)) for each in batch]).to(DEVICE)))
+
+
+def cached(cache: Path, stage: str, column: str = "values") -> np.ndarray:
+    """The steps that are present, in order of time."""
+    opened = egocache.open(cache)
+    features = [opened.read(stage, each) for each in opened.utterances.sort_values("start").id]
+    return np.concatenate([{"values": each.values, **each.extras}[column][each.present] for each in features])
+
+
+def measure(data: Path, scratch: Path, rows: dict) -> None:
+    video, boxes = data / "clip.mp4", pd.read_csv(data / "boxes.csv")
+    utterances, frames = pd.read_csv(data / "utterances.csv"), (30 * boxes.time).round().astype(int).tolist()
+    whisper, clip = (published_or_seeded(name, scratch) for name in (WHISPER, CLIP))
+    pose_weights = save_seeded_pose_model(scratch / "pose.pth")
+    models = {"whisper.model": whisper, "clip.model": clip, "sixdrepnet.weights": str(pose_weights)}
+    with av.open(video) as file:
+        print(f"{data.name}: {file.bit_rate / 1e6:.0f} Mbit/s, {len(utterances)} utterances, {len(frames)} faces")
+
+    with timed() as decoding:
+        pictures = pictures_at(Media(path=str(video)), frames)
+        faces = list(map(Face.take, pictures, boxes[["x", "y", "width", "height"]].to_numpy()))
+    egocache.extract(data, stages=["landmarks"], settings={"landmarks.min_confidence": 0}, cache=scratch / "places")
+    landmarks = Steps(None, None, np.ones(len(faces), bool), {"values": cached(scratch / "places", "landmarks")})
+    lips, heads = lip_squares(faces, landmarks, margin=0.2), head_squares(faces, margin=0.2)
+    lip_crops = crop_all(faces, lips, 224, Image.Resampling.BICUBIC)
+    with timed() as model_alone:
+        runtime = Runtime(DEVICE, fastest_dtype(DEVICE), Clip.batch_sizes[DEVICE.type])
+        encoder = ImageModel.of(ImageSettings(model=clip)).load(runtime)
+        runtime.in_batches(len(faces), lambda batch: encoder(lip_crops[batch]))
+    print(f"decoding alone {decoding}; CLIP alone {model_alone}")
+
+    def read_jpeg(place: tuple) -> Image.Image:
+        frame, (x, y, side) = place
+        return Image.open(scratch / f"{frame}.jpg").crop((x - side / 2, y - side / 2, x + side / 2, y + side / 2))
+
+    with timed() as dump:
+        dump_frames(video, scratch)
+    with timed() as hearing:
+        stock_steps = usual_whisper(whisper, video, utterances)
+    with timed() as lip_reading:
+        usual_clip(clip, list(zip(frames, lips, strict=True)), read_jpeg)
+    with timed() as posing:
+        usual_pose(pose_weights, list(zip(frames, heads, strict=True)), read_jpeg)
+    usual = {"clip": dump + lip_reading, "all": dump + hearing + lip_reading + posing}
+    print(f"usual: JPEG dump {dump}; Whisper {hearing}; CLIP {lip_reading}; 6DRepNet {posing}; all {usual['all']}")
+
+    # Agreement is on crops that have not been through JPEG.
+    sample = np.linspace(0, len(faces) - 1, BATCH).astype(int)
+    stock_lips = usual_clip(clip, lip_crops[sample], Image.fromarray)
+    head_crops = crop_all([faces[index] for index in sample], heads[sample], 224, Image.Resampling.BILINEAR)
+    stock_rotations = np.array(usual_pose(pose_weights, head_crops, Image.fromarray))
+    for name, (stages, settings, float32) in rows.items():
+        own_models = {key: model for key, model in models.items() if key.partition(".")[0] in stages}
+        with timed() as ours:
+            egocache.extract(data, stages=stages, settings=own_models | settings, float32=float32, cache=scratch / name)
+        line = f"{name}: {ours.against(usual['all' if stages == ALL else 'clip'])}"
+        line += f"; CLIP cosine {cosines(cached(scratch / name, 'clip')[sample], stock_lips).mean():.4f}"
+        if stages == ALL:
+            rotations = cached(scratch / name, "sixdrepnet", "rotation")[sample]
+            degrees = np.degrees(np.linalg.norm(rotations - stock_rotations, axis=(1, 2)) / 2**0.5)  # for small angles
+            line += f", Whisper {cosines(cached(scratch / name, 'whisper'), stock_steps).mean():.4f}"
+            line += f", pose off by {degrees.mean():.2f} degrees"
+        else:
+            line += f"; {ours.wall_s / (model_alone + decoding).wall_s:.2f} of the model's time plus decoding's"
+        print(line, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=60, help="the clip's length")
-    seconds = parser.parse_args().seconds
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        generate(folder, seconds)
-        for stage, usual in ("whisper", usual_whisper), ("clip", usual_clip):
-            extract = "-m", "egocache", "extract", folder, "--stage", stage, "--cache", folder / "cache", "--json"
-            estimate = json.loads(timed(*extract, "--dry-run")[1])
-            ours_s, _ = timed(*extract)
-            started_s = time.perf_counter()
-            usual(folder, egocache.open(folder / "cache"))
-            usual_s = time.perf_counter() - started_s
-            recipes = {each["recipe"] for each in estimate["stages"]}
-            size_bytes = sum(r.size_bytes for r in egocache.status(folder / "cache").recipes if r.recipe in recipes)
-            print(
-                f"{stage}: {ours_s:.1f} s (estimated {estimate['seconds']:.1f} s), usual pipeline {usual_s:.1f} s; "
-                f"{size_bytes / 1e6:.2f} MB (estimated {estimate['size_bytes'] / 1e6:.2f} MB)",
-                flush=True,
-            )
+    parser.add_argument("--seconds", type=int, default=13, help="the clip's length; at least 4")
+    parser.add_argument("--heights", type=int, nargs="+", default=[1080, 1440])
+    parser.add_argument("--float32", action="store_true", help="also at the baseline's precision")
+    parser.add_argument("--clips", type=Path, help="a folder in which generated clips are kept for the next run")
+    options = parser.parse_args()
+    print(hardware())
+    for height in options.heights:
+        with tempfile.TemporaryDirectory() as name:
+            data = (options.clips or Path(name)) / f"{height}p-{options.seconds}s"
+            if not (data / "boxes.csv").exists():
+                generate(data, options.seconds, height)
+            measure(data, Path(name), {key: row for key, row in ROWS.items() if options.float32 or not row[2]})
 
 
 if __name__ == "__main__":

@@ -50,6 +50,8 @@ class WhisperEncoder:
 
     def whole_windows(self, waveforms: Sequence[Waveform]) -> Tensor:
         """[batch, 1500, width], as the decoder expects. A thinned step is repeated for those that it stands for."""
+        if self._runtime.device.type == "cpu" and len(waveforms) > 1:  # one window at a time stays in its cache
+            return torch.cat([self.whole_windows([waveform]) for waveform in waveforms])
         tokens = self._encode(waveforms, _WINDOW_STEPS)
         counts = [_thin(_step_count(waveform), self._stride)[1].long() for waveform in waveforms]
         source = torch.stack([torch.repeat_interleave(count) for count in counts]).to(tokens.device)

@@ -1,0 +1,135 @@
+"""What the extraction benchmarks share: a stopwatch, agreement, and models that need no download."""
+
+import os
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import timm
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.processors import RobertaProcessing
+
+from egocache.pipeline.weights import hub_file
+from egocache.support.errors import InputError
+from egocache.support.files import write_json
+from egocache.support.hardware import choose_device, fastest_dtype
+
+SHARED = Path(__file__).resolve().parents[3] / "shared/data"
+DEVICE = choose_device("auto")
+BATCH = 32
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def hardware() -> str:
+    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else platform.machine()
+    return f"{name}, {os.cpu_count()} cores, torch {torch.__version__}, auto precision {fastest_dtype(DEVICE)}"
+
+
+@dataclass
+class Time:
+    wall_s: float = 0
+    cpu_s: float = 0
+
+    def __add__(self, other: "Time") -> "Time":
+        return Time(self.wall_s + other.wall_s, self.cpu_s + other.cpu_s)
+
+    def __str__(self) -> str:
+        return f"{self.wall_s:.1f} s (CPU {self.cpu_s:.1f} s)"
+
+    def against(self, usual: "Time") -> str:
+        return f"{self}, {usual.wall_s / self.wall_s:.1f}x (CPU {usual.cpu_s / self.cpu_s:.1f}x)"
+
+
+@contextmanager
+def timed() -> Iterator[Time]:
+    taken, started = Time(), Time(time.perf_counter(), time.process_time())
+    yield taken
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    taken.wall_s, taken.cpu_s = time.perf_counter() - started.wall_s, time.process_time() - started.cpu_s
+
+
+def cosines(ours, stock) -> np.ndarray:
+    """Row by row, of arrays or of lists of them."""
+    left, right = (torch.tensor(np.vstack(rows), dtype=torch.float64) for rows in (ours, stock))
+    return torch.cosine_similarity(left, right).numpy()
+
+
+def in_batches(items, encode) -> list[np.ndarray]:
+    """A row for each item."""
+    with torch.no_grad():
+        batches = (encode(items[start : start + BATCH]) for start in range(0, len(items), BATCH))
+        return [row for batch in batches for row in batch.cpu().numpy()]
+
+
+def stock_whisper_steps(model: str, waveforms: list[np.ndarray]) -> list[np.ndarray]:
+    encoder = transformers.WhisperModel.from_pretrained(model, dtype=torch.float32).encoder.to(DEVICE)
+    extractor = transformers.WhisperFeatureExtractor()
+
+    def encode(batch):
+        mel = extractor(batch, sampling_rate=16000, return_tensors="pt").input_features
+        return encoder(mel.to(DEVICE)).last_hidden_state
+
+    windows = in_batches(waveforms, encode)
+    return [steps[: -(-len(waveform) // 320)] for steps, waveform in zip(windows, waveforms, strict=True)]
+
+
+def published_or_seeded(name: str, scratch: Path) -> str:
+    """The model's name or, if it cannot be downloaded, a folder with seeded weights of the same shapes."""
+    filename, save_seeded = _MODELS[name]
+    try:
+        hub_file(name, filename)
+    except InputError:
+        print(f"{name} cannot be downloaded. Its weights are seeded: times hold, and agreement says little.")
+        folder = scratch / name
+        folder.mkdir(parents=True)
+        torch.manual_seed(0)
+        save_seeded(folder)
+        return str(folder)
+    return name
+
+
+def _seeded_whisper(folder: Path) -> None:
+    sizes = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
+    halves = {f"{half}_{key}": size for half in ("encoder", "decoder") for key, size in sizes.items()}
+    transformers.WhisperModel(transformers.WhisperConfig(d_model=768, **halves)).save_pretrained(folder)
+
+
+def _seeded_clip(folder: Path) -> None:
+    config = open_clip.get_model_config("ViT-B-32-quickgelu")
+    write_json(folder / "open_clip_config.json", {"model_cfg": config})
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+
+
+def _seeded_roberta(folder: Path) -> None:
+    config = transformers.RobertaConfig(max_position_embeddings=514, type_vocab_size=1)
+    transformers.RobertaModel(config).save_pretrained(folder)
+    words = {word: number for number, word in enumerate(["<s>", "<pad>", "</s>", "<unk>"])}
+    tokenizer = Tokenizer(WordLevel(words | {str(number): number for number in range(4, 5000)}, "<unk>"))
+    tokenizer.post_processor = RobertaProcessing(("</s>", 2), ("<s>", 0))
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def _seeded_resnet(folder: Path) -> None:
+    timm.models.save_for_hf(timm.create_model("resnet18"), folder, safe_serialization=True)
+
+
+WHISPER, CLIP = "openai/whisper-small", "timm/vit_base_patch32_clip_224.openai"
+ROBERTA, RESNET = "FacebookAI/roberta-base", "timm/resnet18.a1_in1k"
+_MODELS = {
+    WHISPER: ("model.safetensors", _seeded_whisper),
+    CLIP: ("open_clip_model.safetensors", _seeded_clip),
+    ROBERTA: ("model.safetensors", _seeded_roberta),
+    RESNET: ("model.safetensors", _seeded_resnet),
+}
