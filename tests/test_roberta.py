@@ -140,6 +140,10 @@ def test_context_is_the_window_and_nothing_after_it_matters(said, context_s):
     assert Dialogue(other_future, "me").turns(current, context_s) == turns
 
 
+def test_the_mask_token_is_the_pretrained_one(short):
+    assert short.mask_id == 50264
+
+
 def test_overlong_context_loses_its_oldest_words(short):
     turns = [Turn(Role.THIRD_PERSON, "gone"), Turn(Role.WEARER, "a b c d e f g h i j"), Turn(Role.CURRENT, "x y z")]
     context = short(turns)

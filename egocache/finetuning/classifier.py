@@ -52,7 +52,7 @@ class Classifier(nn.Module):
     def _with_words_hidden(self, context: Context) -> Context:
         """A few thousand sentences are soon learned by heart, at the cost of who spoke them."""
         first, *inner, last = context.ids
-        mask_id, marks = self._tokenizer.tokenizer.token_to_id("<mask>"), self._tokenizer.mark_ids.values()
+        mask_id, marks = self._tokenizer.mask_id, self._tokenizer.mark_ids.values()
         draws = zip(inner, (torch.rand(len(inner)) < self._word_dropout).tolist(), strict=True)
         return context._replace(
             ids=(first, *(mask_id if hide and id_ not in marks else id_ for id_, hide in draws), last)

@@ -36,6 +36,7 @@ class ContextTokenizer:
         known = self.tokenizer.get_added_tokens_decoder()
         self.tokenizer.add_special_tokens(list(MARKS))
         self.mark_ids = {mark: self._ids_of(mark)[0] for mark in MARKS}
+        self.mask_id = self._ids_of("<mask>")[0]
         # For the id of each mark that the model lacks, the pretrained tokens that its embedding is made from.
         self.new_marks = {id_: self._ids_of(MARKS[mark]) for mark, id_ in self.mark_ids.items() if id_ not in known}
         self.tokenizer.encode_special_tokens = True  # "[EA]" or "</s>" in someone's text is spelled out
