@@ -85,6 +85,17 @@ def test_thinned_whisper_nears_the_exact_one_as_its_stride_falls(tmp_path):
     assert 0.2 > errors[0] > errors[1] > errors[2]
 
 
+@needs_shared
+def test_thinning_leaves_whisper_smalls_attention_sinks_in_the_padding(tmp_path):
+    """In this turn, several steps of speech become sinks if a thinned step attends to itself in full."""
+    data = one_clip(tmp_path / "data", SHARED / "speech/EN2001a.flac", 11.09, 15.53)
+    for stride in 1, 5:
+        egocache.extract(data, stages=["whisper"], settings={"whisper.padding_stride": stride}, cache=f"{stride}")
+    found = cosines(only_features("1", "whisper").values, only_features("5", "whisper").values)
+    assert found.mean() > 0.998
+    assert found.min() > 0.85
+
+
 @pytest.mark.parametrize("seconds", [0.004, 29.95, 30])
 def test_whisper_is_exact_at_the_edges_of_its_window(tmp_path, seconds):
     samples = np.random.default_rng(0).integers(-3000, 3000, 16000 * 30) / 32768

@@ -27,7 +27,7 @@ def prepare_tower(tower: Any, runtime: Runtime) -> nn.Module:
     return pack_linears(runtime.prepare(tower))
 
 
-def _linear(weight: Tensor, bias: nn.Parameter | None) -> nn.Module:
+def _linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
     layer: Any = nn.Linear(1, 1)
     layer.weight, layer.bias = nn.Parameter(weight.detach()), bias
     return layer
