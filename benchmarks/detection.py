@@ -121,7 +121,10 @@ def changes(_: Path) -> None:
 
 
 def wearer(_: Path) -> None:
-    """Synthetic, without faces: speakers are brought to one power, then each in turn is made louder as the wearer."""
+    """Synthetic: each speaker in turn is the unseen one, and the others' faces are taken to be known.
+
+    With a gain, speakers are brought to one power and the unseen one is then made louder.
+    """
     for (name, meetings), gain_db in itertools.product(MEETINGS.items(), (None, 0, 6, 12, 18)):
         counts = Counter()
         for meeting in meetings:
@@ -131,21 +134,20 @@ def wearer(_: Path) -> None:
             for own in [flag & is_alone for flag in flags.values()] + [sum(flags.values()) > 1]:
                 if own.any() and gain_db is not None:
                     waveform[own] *= 0.01 / waveform[own].std()
-            for flag in flags.values():
+            alone = {speaker: (flag & is_alone)[::STEP_SAMPLES] for speaker, flag in flags.items()}
+            for unseen, flag in flags.items():
                 if (flag & is_alone).sum() < 2 * SAMPLE_RATE_HZ:
                     continue
-                voice = voice_of(
-                    waveform * np.where(flag & is_alone, 10 ** ((gain_db or 0) / 20), 1).astype(np.float32)
-                )
-                own, others = ((side & is_alone)[::STEP_SAMPLES] for side in (flag, ~flag))
-                for turn in mark_wearer(turns_of(voice, {}), voice, "wearer", DEFAULTS.wearer_db):
-                    counts.update(own=own[turn.steps].sum(), others=others[turn.steps].sum())
-                    if turn.speaker == "wearer":
-                        counts.update(right=own[turn.steps].sum(), wrong=others[turn.steps].sum())
+                gain = np.where(flag & is_alone, 10 ** ((gain_db or 0) / 20), 1).astype(np.float32)
+                voice, turns = voice_of(waveform * gain), []
+                for turn in turns_of(voice, {}):
+                    main = max(alone, key=lambda speaker: alone[speaker][turn.steps].sum())  # noqa: B023
+                    turns.append(turn if main == unseen else turn._replace(speaker=main))
+                for turn in mark_wearer(turns, voice, "wearer", DEFAULTS.wearer_db):
+                    counts[turn.speaker == "wearer"] += alone[unseen][turn.steps].sum()
         print(
-            f"Wearer, {name}, {'as recorded' if gain_db is None else f'{gain_db} dB louder'}: "
-            f"marks {counts['right'] / counts['own']:.0%} of their speech "
-            f"and {counts['wrong'] / counts['others']:.0%} of others'"
+            f"Wearer, {name}, {'as recorded' if gain_db is None else f'{gain_db} dB louder'}: marks "
+            f"{counts[True] / counts.total():.0%} of the unseen speaker's {counts.total() * STEP_S:.0f} s"
         )
 
 
