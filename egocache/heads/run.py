@@ -91,7 +91,8 @@ class Run:
             raise InputError(f"{self.path} has not finished training. Resume it with: {self.resume_command()}")
         if code_of(config.head) != config.code:
             raise InputError(
-                f"{config.head} has changed since {self.path} was trained. Restore it, or train a new run."
+                f"{config.head} has changed since {self.path} was trained, or code that it imports has. "
+                "Restore it, or train a new run."
             )
         scorer = Scorer(config.head, config.settings, self.recipes)
         try:
