@@ -11,7 +11,7 @@ from egocache import View
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.dataset import Example, Item, collate
 from egocache.cache_schema.turns import Turns
-from egocache.heads import resident
+from egocache.heads import loop, resident
 from egocache.heads.overconfidence import swap_shares
 from egocache.heads.run import Run
 from egocache.heads.training import set_up
@@ -50,6 +50,15 @@ def test_it_learns_from_turns_alone_and_says_so(answers):
     assert val.calibration_error < 0.05
 
 
+def test_final_epochs_train_on_the_tuning_split_too(answers, monkeypatch):
+    sizes, train_epoch = [], loop._train_epoch
+    monkeypatch.setattr(loop, "_train_epoch", lambda *given: sizes.append(len(given[2])) or train_epoch(*given))
+    egocache.train_head("social", settings={"epochs": 1, "final_epochs": 2})
+    everything = len(egocache.open().dataset([], "train"))
+    assert sizes[0] < everything
+    assert sizes[1:] == [everything, everything]
+
+
 def test_it_takes_the_streams_that_a_cache_has_and_can_do_without_them(learnable):
     settings = {"audio": "loudness", "gaze": "grey", **QUICK, "epochs": 30, "patience": 30}
     val = egocache.train_head("social", out="run", settings=settings).val
@@ -74,7 +83,7 @@ def test_features_that_memorised_their_training_rows_do_not_mislead_the_head(ans
     tuning = set_up("social", egocache.open(), {}, 0, False).tuning.clips
     memorised = ",".join(sorted({f"c{index}" for index in range(5)} - set(tuning)))
     egocache.extract(stages=[HINT], settings={"hint.memorised": memorised})
-    settings = {**QUICK, "lips": "hint", "epochs": 2, "modality_dropout": 0}
+    settings = {**QUICK, "lips": "hint", "epochs": 2, "final_epochs": 0, "modality_dropout": 0}
     setup = set_up("social", egocache.open(), settings, 0, False)
     assert swap_shares(setup.training, setup.tuning)["lips"] > 0.7
     misled = egocache.train_head("social", settings=settings | {"swap_overconfident": False})

@@ -45,6 +45,7 @@ class HeadSettings(Settings):
     preset: str = Field("default", description="A named set of values, which other settings override")
     epochs: int = Field(40, ge=1)
     patience: int = Field(10, ge=1, description="Stop after this many epochs with no gain on the tuning split")
+    final_epochs: int = Field(0, ge=0, description="Further epochs from the best, on the tuning split too")
     batch_size: int = Field(16, ge=1)
     learning_rate: float = Field(3e-4, gt=0)
     weight_decay: float = Field(0.01, ge=0)

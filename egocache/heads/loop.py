@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,23 +25,49 @@ from egocache.support.terminal import log, progress
 
 def fit(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDataset, run: Run, seed: int) -> None:
     """Train to the end, from the run's checkpoint if it has one, and store the best epoch's weights."""
+    settings = scorer.head.settings
+    swaps = swap_shares(training, tuning) if settings.swap_overconfident else {}
+    whole = training.subset([*training.examples, *tuning.examples])
     if any(parameter.requires_grad for parameter in scorer.parameters()):
-        _optimise(scorer, training, tuning, run, seed)
+        _optimise(scorer, training, tuning, swaps, run, seed)
+        if settings.final_epochs and len(tuning):
+            _finish_on(whole, scorer, swaps, seed)
     else:
         with scorer.blamed():
             scorer.head.fit(training)
-    if scorer.head.settings.calibrate:
-        data = tuning if len(tuning) else training
-        scorer.calibrate(scorer.logits(data).utterances, _labels(data))
+    if settings.calibrate:
+        torch.manual_seed(seed)
+        is_unseen = len(tuning) and not settings.final_epochs
+        logits = scorer.logits(tuning) if is_unseen else scorer.logits(whole, partial(swapped, shares=swaps))
+        scorer.calibrate(logits.utterances, _labels(tuning if is_unseen else whole))
     write_tensors(run.weights, scorer.state_dict())
     run.checkpoint.unlink(missing_ok=True)
 
 
-def _optimise(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDataset, run: Run, seed: int) -> None:
+def _optimiser(scorer: Scorer) -> torch.optim.Optimizer:
     settings = scorer.head.settings
-    optimiser = torch.optim.AdamW(
+    return torch.optim.AdamW(
         scorer.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
     )
+
+
+def _finish_on(data: UtteranceDataset, scorer: Scorer, swaps: Mapping[str, float], seed: int) -> None:
+    """These epochs store no checkpoint: after an interruption they start again from the best weights."""
+    settings, optimiser, held = scorer.head.settings, _optimiser(scorer), held_if_small(data, scorer.slope.device)
+    log.info("Finishing with %d epochs on all of train, the tuning split included", settings.final_epochs)
+    for epoch in range(settings.final_epochs):
+        _train_epoch(scorer, optimiser, held, swaps, seed, settings.epochs + 1 + epoch)
+
+
+def _optimise(
+    scorer: Scorer,
+    training: UtteranceDataset,
+    tuning: UtteranceDataset,
+    swaps: Mapping[str, float],
+    run: Run,
+    seed: int,
+) -> None:
+    settings, optimiser = scorer.head.settings, _optimiser(scorer)
     if run.checkpoint.exists():
         last, best, history = Checkpoint.restore(run.checkpoint, optimiser)
         scorer.load_state_dict(last)
@@ -50,7 +77,6 @@ def _optimise(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDatas
             scorer.head.fit(training)
         best, history = {}, []
 
-    swaps = swap_shares(training, tuning) if settings.swap_overconfident else {}
     held_training, held_tuning = (held_if_small(data, scorer.slope.device) for data in (training, tuning))
     while len(history) < settings.epochs and len(history) - best_record(history)["epoch"] < settings.patience:
         started_s = time.perf_counter()

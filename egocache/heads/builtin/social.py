@@ -39,11 +39,12 @@ class SocialSettings(HeadSettings):
     embedding_dropout: float = Field(0.5, ge=0, lt=1, description="Of the features of audio and lips")
     text_dropout: float = Field(0.9, ge=0, lt=1, description="Of the text's features")
     text_scale: float = Field(0.25, gt=0, description="Small, or the topic of a conversation is learnt by heart")
-    modality_dropout: float = Field(0.25, ge=0, lt=1, description="How often a stream is withheld in training")
+    modality_dropout: float = Field(0.5, ge=0, lt=1, description="How often a stream is withheld in training")
     context_dropout: float = Field(0.05, ge=0, lt=1, description="How often the history is withheld in training")
     batch_size: int = Field(64, ge=1)
     learning_rate: float = Field(1e-3, gt=0)
     weight_decay: float = Field(1.0, ge=0)
+    final_epochs: int = Field(3, ge=0, description="Further epochs from the best, on the tuning split too")
     patience: int = Field(5, ge=1, description="Stop after this many epochs with no gain on the tuning split")
 
     def view(self, role: str) -> View:
