@@ -37,9 +37,9 @@ def fit(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDataset, ru
             scorer.head.fit(training)
     if settings.calibrate:
         torch.manual_seed(seed)
-        is_unseen = len(tuning) and not settings.final_epochs
+        is_unseen = len(tuning) > 0 and not settings.final_epochs
         logits = scorer.logits(tuning) if is_unseen else scorer.logits(whole, partial(swapped, shares=swaps))
-        scorer.calibrate(logits.utterances, _labels(tuning if is_unseen else whole))
+        scorer.calibrate(logits.utterances, _labels(tuning if is_unseen else whole), may_sharpen=is_unseen)
     write_tensors(run.weights, scorer.state_dict())
     run.checkpoint.unlink(missing_ok=True)
 
@@ -56,6 +56,7 @@ def _finish_on(data: UtteranceDataset, scorer: Scorer, swaps: Mapping[str, float
     settings, optimiser, held = scorer.head.settings, _optimiser(scorer), held_if_small(data, scorer.slope.device)
     log.info("Finishing with %d epochs on all of train, the tuning split included", settings.final_epochs)
     for epoch in range(settings.final_epochs):
+        optimiser.param_groups[0]["lr"] /= 2  # no selection follows, so the weights must settle
         _train_epoch(scorer, optimiser, held, swaps, seed, settings.epochs + 1 + epoch)
 
 

@@ -68,13 +68,16 @@ class Scorer(nn.Module):
     def probabilities(self, logits: Tensor) -> npt.NDArray[np.float64]:
         return torch.sigmoid(self.slope.item() * logits.double() + self.offset.item()).numpy()
 
-    def calibrate(self, logits: Tensor, labels: Tensor) -> None:
+    def calibrate(self, logits: Tensor, labels: Tensor, may_sharpen: bool) -> None:
+        """Rows that were trained on always ask for more confidence than new ones bear out."""
         slope, offset = fit_platt(logits, labels)
+        if slope > 1 and not may_sharpen:
+            slope, offset = fit_platt(logits, labels, offset_only=True)
         self.slope.fill_(slope)
         self.offset.fill_(offset)
 
 
-def fit_platt(logits: Tensor, labels: Tensor) -> tuple[float, float]:
+def fit_platt(logits: Tensor, labels: Tensor, offset_only: bool = False) -> tuple[float, float]:
     """The slope and offset that make logits those of true probabilities. The ranking never changes.
 
     A weak prior towards no change keeps both finite on a small or separable tuning split.
@@ -84,7 +87,7 @@ def fit_platt(logits: Tensor, labels: Tensor) -> tuple[float, float]:
 
     def objective() -> Tensor:
         optimiser.zero_grad()
-        scaled = parameters[0].exp() * logits.double() + parameters[1]
+        scaled = (1 if offset_only else parameters[0].exp()) * logits.double() + parameters[1]
         loss = nn.functional.binary_cross_entropy_with_logits(scaled, labels.double(), reduction="sum")
         loss = (loss + parameters.square().sum() / 2) / len(labels)
         loss.backward()
