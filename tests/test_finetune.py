@@ -15,6 +15,7 @@ from egocache.cache_schema.seen import tuning_groups
 from egocache.finetuning.loop import Trainer
 from egocache.finetuning.settings import FineTuneSettings
 from egocache.heads.metrics import mean_average_precision
+from egocache.heads.training import set_up
 from egocache.support.errors import InputError
 
 SPLITS = {"g0": "train", "g1": "train", "g2": "train", "g3": "val"}
@@ -87,6 +88,16 @@ def test_what_the_weights_saw_cannot_be_scored(tmp_path, weights):
         egocache.train_head("sicnet", settings={"visual": False}, cache="other")
     with pytest.raises(InputError, match=r"overlaps the training data.*g0"):
         egocache.finetune("roberta", "again", settings={"model": weights}, cache="other")
+
+
+def test_a_head_never_tunes_on_groups_that_the_weights_learned(tmp_path, weights):
+    """Without the fine-tuning's own tuning group, another one takes its place."""
+    (held_out,) = tuning_groups(egocache.open().catalog)
+    fewer = write_dialogues(tmp_path / "fewer", {clip: s for clip, s in SPLITS.items() if clip != held_out})
+    egocache.extract(fewer, stages=["roberta"], settings={"roberta.model": weights}, cache="other")
+    other = egocache.open("other")
+    assert tuning_groups(other.catalog)
+    assert not len(set_up("sicnet", other, {"visual": False}, 0, False).tuning)
 
 
 def test_it_resumes_exactly_and_learns_from_training_groups_alone(finished, weights, monkeypatch):

@@ -47,14 +47,16 @@ class Seen(msgspec.Struct, frozen=True):
     groups: list[str]
     media: list[str]
     box_only: list[bool]  # the ways in which faces were cropped
+    learned_groups: list[str] = []  # of `groups`, those whose labels a backbone trained on; no use for tuning
 
     @classmethod
-    def of(cls, clips: Sequence["Clip"]) -> "Seen":
+    def of(cls, clips: Sequence["Clip"], learned_groups: Iterable[str] = ()) -> "Seen":
         return cls(
             clips=sorted({clip.id for clip in clips}),
             groups=sorted({clip.group for clip in clips}),
             media=sorted({clip.media.digest for clip in clips if clip.media and clip.media.digest}),
             box_only=sorted({clip.media.box_only for clip in clips if clip.media}),
+            learned_groups=sorted(set(learned_groups)),
         )
 
     def __or__(self, other: "Seen") -> "Seen":

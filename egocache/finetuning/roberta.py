@@ -55,7 +55,7 @@ def finetune_roberta(cache: Cache, out: Path, given: Mapping[str, object], seed:
     start = Roberta(RobertaSettings.model_validate({"model": settings.model}))
     start.check_length(settings.max_tokens)
     seen_clips = sorted({example.clip for example in examples})
-    seen = Seen.of([cache.clip(clip) for clip in seen_clips])
+    seen = Seen.of([cache.clip(clip) for clip in seen_clips], (cache.clip(e.clip).group for e in parts[0]))
     seen |= start.fitted_on() or seen
     seen.refuse_overlap((clip for clip in cache.catalog.clips.values() if clip.split == "val"), "val")
     transcript = _transcript(cache, seen_clips, device)

@@ -49,10 +49,10 @@ def find_recipes(
         stage + f" that matches {leaders[role].name}" if role in leaders else stage for role, stage in unusable.items()
     ]
     held = ", ".join(cache.stages) or "none"
-    message = f"{head} needs what {cache.store.root} lacks: {', '.join(lacking)} (it has: {held})."
+    message = f"{head} needs what {cache.store.root} lacks: {', '.join(dict.fromkeys(lacking))} (it has: {held})."
     followers = {unusable[role]: leader for role, leader in leaders.items() if role in unusable}
     if all(stage.startswith(leader.stage) for stage, leader in followers.items()):  # else no such stage exists
-        message += f"\nExtract it with:\n  {follower_command(cache, unusable.values(), followers)}"
+        message += f"\nExtract it with:\n  {follower_command(cache, dict.fromkeys(unusable.values()), followers)}"
     reduced = {**given, **{role: _first_in(cache, roles[role].alternatives) for role in unusable}}
     try:
         type(settings).parse(reduced, head)

@@ -37,7 +37,10 @@ def swap_shares(training: UtteranceDataset, tuning: UtteranceDataset) -> dict[st
 
 
 def probe_correlations(training: UtteranceDataset, tuning: UtteranceDataset, role: str) -> tuple[float, float]:
-    """Of a linear probe with the label. Fitted on half of the training rows; tried on the rest and on tuning."""
+    """Of a linear probe with the label. Fitted on half of the training rows; tried on the rest and on tuning.
+
+    The rows are in order of group, or the probe would know the other half's speakers and topics, and not tuning's.
+    """
     (features, labels), (unseen, unseen_labels) = _pooled(training, role), _pooled(tuning, role)
     mean, scale = features.mean(axis=0), features.std(axis=0).clip(min=1e-4)
     features, unseen = (features - mean) / scale, (unseen - mean) / scale
@@ -49,6 +52,7 @@ def probe_correlations(training: UtteranceDataset, tuning: UtteranceDataset, rol
 
 def _pooled(data: UtteranceDataset, role: str) -> tuple[np.ndarray, np.ndarray]:
     examples = [data.examples[row] for row in np.random.default_rng(0).permutation(len(data))[:_PROBE_ROWS]]
+    examples.sort(key=lambda example: (data.cache.clip(example.clip).group, example.span.start_ms))
     rows = [
         View(pool="mean").read(data.cache.entry(data.recipes[role], e.clip), e.span).values.ravel() for e in examples
     ]

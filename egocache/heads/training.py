@@ -63,7 +63,7 @@ def set_up(
     seen = reduce(or_, (r.fitted_on for r in in_order(recipes.values()) if r.fitted_on), Seen.of(clips))
     seen.refuse_overlap((clip for clip in cache.catalog.clips.values() if clip.split == "val"), "val")
 
-    held_out = tuning_groups(cache.catalog)
+    held_out = tuning_groups(cache.catalog) - set(seen.learned_groups)  # they differ if train has grown since
     training = data.subset(e for e in data.examples if cache.clip(e.clip).group not in held_out)
     tuning = data.subset(e for e in data.examples if cache.clip(e.clip).group in held_out)
     training_only = [role for role in recipes if settings.roles()[role].training_only]
