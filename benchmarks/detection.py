@@ -141,7 +141,7 @@ def wearer(_: Path) -> None:
                 gain = np.where(flag & is_alone, 10 ** ((gain_db or 0) / 20), 1).astype(np.float32)
                 voice, turns = voice_of(waveform * gain), []
                 for turn in turns_of(voice, {}):
-                    main = max(alone, key=lambda speaker: alone[speaker][turn.steps].sum())  # noqa: B023
+                    main = max(alone, key=lambda speaker: alone[speaker][turn.steps].sum())
                     turns.append(turn if main == unseen else turn._replace(speaker=main))
                 for turn in mark_wearer(turns, voice, "wearer", DEFAULTS.wearer_db):
                     counts[turn.speaker == "wearer"] += alone[unseen][turn.steps].sum()
