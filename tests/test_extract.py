@@ -29,7 +29,7 @@ def test_each_stream_is_decoded_once_for_all_stages(dataset, monkeypatch):
     opened, real_open = [], av.open
     monkeypatch.setattr(av, "open", lambda path, **options: opened.append(path.name) or real_open(path, **options))
     egocache.extract(dataset.folder, stages=[*CHEAP, "landmark-pose"])
-    assert opened == ["0.mp4", "0.mp4", "1.mp4", "1.mp4", "2.mp4", "2.mp4"]  # sound, then picture
+    assert opened == [f"{clip}.mp4" for clip in range(3) for _ in ("sound", "picture", "the header's pixel shape")]
 
 
 def test_a_cached_upstream_gives_what_a_fresh_one_does(cache, dataset):

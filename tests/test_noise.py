@@ -65,11 +65,11 @@ def test_noise_for_evaluation_is_never_heard_in_training(recordings):
 
 
 def test_variants_differ_and_do_not_depend_on_order_or_company(dataset, tmp_path):
-    egocache.extract(dataset.folder, stages=["whisper-noisy"], settings=QUICK)
+    egocache.extract(dataset.folder, stages=["whisper-noisy"], settings=QUICK, float32=True)
     among_others = egocache.open().read("whisper-noisy", "clip0:a:900-1800").values
     alone = Dataset(tmp_path / "alone", clip_count=1)
     del alone.utterances[:2]
-    egocache.extract(alone.save(), stages=["whisper-noisy"], settings=QUICK, cache="other")
+    egocache.extract(alone.save(), stages=["whisper-noisy"], settings=QUICK, float32=True, cache="other")
     assert among_others.shape == (45, 2, 384)
     np.testing.assert_allclose(
         egocache.open("other").read("whisper-noisy", "clip0:a:900-1800").values, among_others, atol=0.02

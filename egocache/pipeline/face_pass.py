@@ -33,6 +33,8 @@ _CHUNK_FRAMES = 4096  # bounds the masked rows that a chunk holds
 # One decoder keeps about four cores busy. That outruns networks on a CPU, but not on a GPU.
 _DECODERS = {"cpu": 1, "cuda": min(max((os.cpu_count() or 1) // 4, 1), 4)}
 
+_Named = tuple[Sequence[object], Steps]  # with the people whom their tracks count, who differ between stages
+
 
 @dataclass(frozen=True)
 class Wanted:
@@ -80,11 +82,11 @@ def run(tasks: Sequence[Task]) -> None:
 
     for chunk in chain.from_iterable(prefetched(_decode_side_by_side(media, wanted, chunk_faces, decoder_count))):
         lost = [before + now for before, now in zip(lost, chunk.lost, strict=True)]
-        fresh: dict[str, Steps] = {}  # by key: a pass can hold two recipes of one stage
+        fresh: dict[str, _Named] = {}  # by key: a pass can hold two recipes of one stage
         for task, own, faces in zip(tasks, wanted, chunk.faces, strict=True):
             rows = own.rows_in(chunk.frames.start, chunk.frames.stop)
             with task.timed():
-                fresh[task.loaded.recipe.key] = task.writer.append(_encode(task, own, rows, faces, fresh))
+                fresh[task.loaded.recipe.key] = own.people, task.writer.append(_encode(task, own, rows, faces, fresh))
             task.on_progress(len(rows) / max(len(own.frame), 1))
 
     for task, counts in zip(tasks, lost, strict=True):
@@ -170,7 +172,7 @@ def take_face(stage: FaceStage, media: Media, picture: Picture, box: Floats) -> 
     return stage.cut(stretched(picture, stretch), box * scale * stretch, media)
 
 
-def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, Steps]) -> Steps:
+def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, _Named]) -> Steps:
     stage = cast(FaceStage, task.loaded.stage)
     steps = Steps(
         track=wanted.track[rows.start : rows.stop],
@@ -183,9 +185,11 @@ def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fre
     seen, seen_faces = np.array(list(faces)) - rows.start, list(faces.values())
     upstream = {}
     for name, parent in task.loaded.recipe.upstream.items():
-        entry = task.upstream.get(name)
-        given = fresh[parent.key] if entry is None else entry.read(entry.rows_between(*steps.time_s[[0, -1]]))
-        upstream[name] = _matching(given, steps[seen])
+        if (entry := task.upstream.get(name)) is None:
+            given = fresh[parent.key]
+        else:
+            given = entry.tracks, entry.read(entry.rows_between(*steps.time_s[[0, -1]]))
+        upstream[name] = _matching(given, wanted.people, steps[seen])
 
     def encode(batch: slice) -> None:
         output = stage.encode(seen_faces[batch], {name: rows[batch] for name, rows in upstream.items()})
@@ -197,10 +201,15 @@ def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fre
     return steps
 
 
-def _matching(given: Steps, wanted: Steps) -> Steps:
+def _matching(named: _Named, people: Sequence[str], wanted: Steps) -> Steps:
     """The given steps, row for row with the wanted ones; masked where a frame has none."""
-    row_of = {key: row for row, key in enumerate(zip(given.track, frame_at(given.time_s), strict=True))}
-    rows = np.array([row_of.get(key, -1) for key in zip(wanted.track, frame_at(wanted.time_s), strict=True)])
+    tracks, given = named
+
+    def keys(names: Sequence[object], steps: Steps) -> list[tuple[object, int]]:
+        return [(names[track], frame) for track, frame in zip(steps.track, frame_at(steps.time_s), strict=True)]
+
+    row_of = {key: row for row, key in enumerate(keys(tracks, given))}
+    rows = np.array([row_of.get(key, -1) for key in keys(people, wanted)])
 
     def take(column: Array) -> Array:
         return np.concatenate([column, np.zeros((1, *column.shape[1:]), column.dtype)])[rows]
