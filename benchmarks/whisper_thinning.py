@@ -100,7 +100,7 @@ def compare(folder: Path, groups: dict[str, list[np.ndarray]], variants: dict[st
         print("  " + "; ".join(means), flush=True)
 
 
-def compare_heads(folder: Path, seeds: int) -> None:
+def compare_heads(folder: Path, runs: Path, seeds: int) -> None:
     """`evaluate` refuses other recipes than a run's own, so the head is called directly."""
     recipes = {}
     for name, variant in VARIANTS.items():
@@ -111,9 +111,7 @@ def compare_heads(folder: Path, seeds: int) -> None:
     labels = [example.label for example in examples]
     for seed in range(seeds):
         settings = {"audio": recipes["exact"], "visual": False, "psa": False}
-        run = egocache.train_head(
-            "egoadapt", out=folder / f"run-{seed}", settings=settings, seed=seed, cache=folder
-        ).run
+        run = egocache.train_head("egoadapt", out=runs / f"run-{seed}", settings=settings, seed=seed, cache=folder).run
         scorer, scores, results = Run(run).load().to(DEVICE), {}, []
         for name, recipe in recipes.items():
             data = UtteranceDataset(cache, {"audio": cache.recipe(recipe)}, examples, skip_incomplete=False)
@@ -131,11 +129,12 @@ def main() -> None:
     parser.add_argument("--per-group", type=int, default=2, help="at most this many utterances of each kind")
     parser.add_argument("--float32", action="store_true", help="also at the baseline's precision")
     parser.add_argument("--head", type=int, default=0, metavar="SEEDS")
+    parser.add_argument("--cache", type=Path, help="where `--head` keeps its features for the next run")
     options = parser.parse_args()
     print(hardware())
     with tempfile.TemporaryDirectory() as name:
         if options.head:
-            compare_heads(Path(name), options.head)
+            compare_heads(options.cache or Path(name), Path(name), options.head)
         elif SHARED.is_dir():
             groups = {"conversation": conversation, "harder": harder}[options.speech]()
             chosen = {kind: group[: options.per_group] for kind, group in groups.items()}

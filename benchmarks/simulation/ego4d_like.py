@@ -16,10 +16,11 @@ _GRAIN_FRAMES = 7
 
 
 def read_sound(path: Path) -> np.ndarray:
-    """16 kHz mono."""
+    """16 kHz mono. It goes through integers, or a downmix could exceed full scale."""
     with av.open(path) as file:
-        resampler = av.AudioResampler("flt", "mono", 16000)
-        return np.hstack([out.to_ndarray()[0] for frame in file.decode(audio=0) for out in resampler.resample(frame)])
+        resampler = av.AudioResampler("s32", "mono", 16000)
+        pieces = [out.to_ndarray()[0] for frame in file.decode(audio=0) for out in resampler.resample(frame)]
+    return np.hstack(pieces).astype(np.float32) / np.float32(2**31)
 
 
 def generate(folder: Path, seconds: int, height: int) -> None:

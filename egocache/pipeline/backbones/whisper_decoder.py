@@ -10,6 +10,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
+from egocache.pipeline.backbones.kernels import pack_linears
 from egocache.pipeline.backbones.pretrained import loading
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.support.errors import InputError
@@ -39,7 +40,9 @@ class WhisperDecoder:
 
         vocabulary = nn.Linear(1, 1, bias=False)
         vocabulary.weight = nn.Parameter(decoder.embed_tokens.weight.detach())
-        self._decoder, self._vocabulary, self._runtime = runtime.prepare(decoder), runtime.prepare(vocabulary), runtime
+        self._decoder = pack_linears(runtime.prepare(decoder))
+        self._vocabulary = pack_linears(runtime.prepare(nn.Sequential(vocabulary)))
+        self._runtime = runtime
 
     def __call__(self, windows: Tensor, durations_s: Sequence[float]) -> list[str]:
         """`windows` is [batch, 1500, width]. A row leaves the batch when it ends, so one loop costs others nothing."""
