@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/egocache demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -16,8 +16,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The other scripts in benchmarks/ measure scores, and the docs give their commands.
 bench: $(VENV)/.installed-dev
-	for script in benchmarks/*.py; do $(BIN)/python $$script || exit; done
+	for name in extraction whisper_thinning backbones training ingest_ego4d cache_scale report_scale detection; do \
+		$(BIN)/python benchmarks/$$name.py || exit; \
+	done
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

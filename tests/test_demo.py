@@ -1,18 +1,21 @@
-"""The whole job, on the real backbones."""
+"""The whole job, on the real backbones, with the smallest Whisper."""
 
 import json
 
 import numpy as np
 import pytest
-from support import run_json
+from support import TINY_WHISPER
+from typer.testing import CliRunner
 
 import egocache
-from egocache.demo import HEAD, SAMPLE, run_demo
+from egocache.cli import app
+from egocache.demo import HEAD, QUICK, SAMPLE, run_demo
 from egocache.support.errors import InputError
 
 
-def test_the_demo_needs_both_modalities_and_learns_nothing_from_shuffled_labels(tmp_path):
-    report = run_json("demo", "--out", "demo")
+def test_the_demo_needs_both_modalities_and_learns_nothing_from_shuffled_labels(tmp_path, monkeypatch):
+    monkeypatch.setattr("egocache.demo.QUICK", QUICK | TINY_WHISPER)
+    report = json.loads(CliRunner().invoke(app, ["demo", "--out", "demo", "--json"], catch_exceptions=False).stdout)
     scores = {name: result["map"] for name, result in report["heads"].items()}
     assert scores["audio and video"] >= 80
     assert scores["audio and video"] > max(scores["audio only"], scores["video only"])
