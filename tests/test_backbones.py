@@ -28,6 +28,7 @@ from egocache.pipeline.media.video import pictures_at
 from egocache.pipeline.rotations import pose_columns, rotation_from_6d
 from egocache.pipeline.stages.clip import lip_squares
 from egocache.pipeline.stages.landmark_pose import _FACE_MM, fit_rotation
+from egocache.pipeline.stages.whisper import WhisperSettings
 from egocache.support.errors import InputError
 
 GRID = SHARED / "video/grid_bbaf2n.mpg"
@@ -94,6 +95,14 @@ def test_thinning_leaves_whisper_smalls_attention_sinks_in_the_padding(tmp_path)
     found = cosines(only_features("1", "whisper").values, only_features("5", "whisper").values)
     assert found.mean() > 0.998
     assert found.min() > 0.85
+
+
+@pytest.mark.parametrize(
+    ("given", "stride"),
+    [({}, 5), ({"layer": "-1"}, 5), ({"layer": 8}, 1), ({"model": "other"}, 1), ({"layer": 8, "padding_stride": 3}, 3)],
+)
+def test_whisper_is_thinned_by_default_only_where_that_is_measured(given, stride):
+    assert WhisperSettings.parse(given, "whisper").padding_stride == stride
 
 
 @pytest.mark.parametrize("seconds", [0.004, 29.95, 30])

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.sealed import Array
@@ -29,6 +29,19 @@ class WhisperBackbone(Settings):
 
 class WhisperSettings(WhisperBackbone, AudioSettings):
     layer: Layer = -1
+    padding_stride: int = Field(
+        5,
+        ge=1,
+        le=50,
+        description="Keep one padding step in this many. 1 is exact, and the default for another model or layer",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _exact_unless_measured(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Thinning is measured to suit Whisper-small's last layer. It suits Whisper-tiny far less."""
+        is_measured = values.get("model", WHISPER) == WHISPER and str(values.get("layer", -1)) == "-1"
+        return values if is_measured else {"padding_stride": 1, **values}
 
 
 def whisper_config(model: str) -> dict[str, Any]:
