@@ -56,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=Path)
     parser.add_argument("--model", default="openai/whisper-small")
-    parser.add_argument("--strides", type=int, nargs="*", default=[1])
+    parser.add_argument("--strides", type=int, nargs="*", default=[1, 5])
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as name:

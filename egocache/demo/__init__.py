@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 SAMPLE = Path(__file__).parent / "sample"
 
-# Exact Whisper and CLIP on every frame would take a quarter of an hour on two cores without bfloat16.
+# The default settings would take over five minutes on two cores without bfloat16.
 QUICK = {"whisper.padding_stride": 24, "clip.frame_stride": 8}
 HEAD: dict[str, object] = {"pose": "landmark-pose", "psa": False}  # no download, and no noisy copies to encode
 _CAVEAT = "The sample is synthetic: its scores show that the pipeline works, and say nothing of Ego4D."

@@ -22,19 +22,12 @@ WHISPER = "openai/whisper-small"
 class WhisperBackbone(Settings):
     model: str = Field(WHISPER, description="A Hugging Face name or a local folder")
     padding_stride: int = Field(
-        1, ge=1, le=50, description="Keep one padding step in this many. 1 is exact; more is faster"
-    )
-    precision: Precision = "auto"
-
-
-class WhisperSettings(WhisperBackbone, AudioSettings):
-    layer: Layer = -1
-    padding_stride: int = Field(
         5,
         ge=1,
         le=50,
         description="Keep one padding step in this many. 1 is exact, and the default for another model or layer",
     )
+    precision: Precision = "auto"
 
     @model_validator(mode="before")
     @classmethod
@@ -42,6 +35,10 @@ class WhisperSettings(WhisperBackbone, AudioSettings):
         """Thinning is measured to suit Whisper-small's last layer. It suits Whisper-tiny far less."""
         is_measured = values.get("model", WHISPER) == WHISPER and str(values.get("layer", -1)) == "-1"
         return values if is_measured else {"padding_stride": 1, **values}
+
+
+class WhisperSettings(WhisperBackbone, AudioSettings):
+    layer: Layer = -1
 
 
 def whisper_config(model: str) -> dict[str, Any]:
