@@ -28,6 +28,7 @@ from egocache.pipeline.media.video import pictures_at
 from egocache.pipeline.rotations import pose_columns, rotation_from_6d
 from egocache.pipeline.stages.clip import lip_squares
 from egocache.pipeline.stages.landmark_pose import _FACE_MM, fit_rotation
+from egocache.pipeline.stages.transcript import TranscriptSettings
 from egocache.pipeline.stages.whisper import WhisperSettings
 from egocache.support.errors import InputError
 
@@ -103,6 +104,8 @@ def test_thinning_leaves_whisper_smalls_attention_sinks_in_the_padding(tmp_path)
 )
 def test_whisper_is_thinned_by_default_only_where_that_is_measured(given, stride):
     assert WhisperSettings.parse(given, "whisper").padding_stride == stride
+    if "layer" not in given:  # or the two would not share an encoder pass
+        assert TranscriptSettings.parse(given, "transcript").padding_stride == stride
 
 
 @pytest.mark.parametrize("seconds", [0.004, 29.95, 30])

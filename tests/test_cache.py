@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from egocache.cache_schema.annotations import Boxes, Span, Utterance
 from egocache.cache_schema.clip import digest_annotations
 from egocache.cache_schema.coverage import entry_path
 from egocache.cache_schema.sealed import write_group
+from egocache.pipeline.graph import STAGES
 from egocache.support.errors import InputError, NotExtractedError
 
 
@@ -167,3 +169,11 @@ def test_format_1_opens_whole():
         egocache.evaluate(folder / "run", split="train", cache=folder / "cache", predictions="scores.csv")
         scores = np.loadtxt("scores.csv", delimiter=",", skiprows=1, usecols=2)
         np.testing.assert_allclose(scores, expected["scores"], atol=1e-4)
+
+
+def test_every_stored_default_recipe_can_still_be_made():
+    """A stage's stored settings must parse to themselves, or `extract --for RUN` and `STAGE@KEY` would refuse them."""
+    for name, stored in json.loads((Path(__file__).parent / "format1/stages.json").read_text()).items():
+        stage = STAGES.find(name)
+        settings = stage.Settings.parse(stored["settings"], name).model_dump(mode="json")
+        assert {"version": stage.version, "settings": settings} == stored
