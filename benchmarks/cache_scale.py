@@ -35,6 +35,8 @@ def generate(folder: Path, clip_count: int) -> None:
         (folder / f"{clip}.mp4").write_text(str(clip))
         clips.append(f"{clip},{clip}.mp4")
         utterances += [f"{clip},{n % 3},{4 * n},{4 * n + 2.5},{n % 2}" for n in range(UTTERANCES_PER_CLIP)]
+    boxes = [f"{clip},0,0,0,0,9,9" for clip in range(clip_count)]  # or extract would set out to detect faces
+    (folder / "boxes.csv").write_text("\n".join(["clip,person,time,x,y,width,height", *boxes]))
     (folder / "clips.csv").write_text("\n".join(clips))
     (folder / "utterances.csv").write_text("\n".join(utterances))
     egocache.ingest(folder, cache=folder / "cache")
