@@ -7,11 +7,15 @@ from typing import get_args
 
 import fabricated
 import pytest
+import torch
 
 import egocache
 from egocache.cache_schema.recipe import Facet, Tracks
+from egocache.heads.batching import batches
 from egocache.heads.contract import ContractError, check_head
 from egocache.heads.head import HEADS
+from egocache.heads.scorer import Scorer
+from egocache.heads.training import set_up
 from egocache.listing import list_plugins
 from egocache.pipeline.graph import STAGES
 from egocache.support.registry import name_of
@@ -39,6 +43,15 @@ def features(tmp_path_factory):
 @pytest.mark.parametrize("head", ALL_HEADS, ids=short)
 def test_head(head, features):
     check_head(head, features, small(head))
+
+
+@pytest.mark.parametrize("head", ["egoadapt", "sicnet", "social", "talknet"])
+def test_a_training_step_never_waits_for_its_device(head, features):
+    """The meta device has no values, so it refuses whatever would read one back, and any tensor left on the CPU."""
+    setup, device = set_up(head, features, small(head), 0, False), torch.device("meta")
+    model = Scorer(head, setup.config.settings, setup.recipes).head.to(device)
+    model.loss(next(batches(setup.training, 4, device))).backward()
+    assert {parameter.grad.device for parameter in model.parameters()} == {device}
 
 
 def test_baselines_that_attend_to_30_s_at_a_time(tmp_path):

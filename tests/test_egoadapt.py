@@ -9,7 +9,7 @@ from egocache.cache_schema.dataset import Example, Item, collate
 from egocache.cache_schema.views import Features
 from egocache.heads.builtin.egoadapt import EgoAdapt, consistency
 from egocache.heads.head import per_utterance
-from egocache.heads.layers import Attention, focal_loss, hold_on_frames, pool_on_frames
+from egocache.heads.layers import Attention, Dropout, attend, focal_loss, hold_on_frames, pool_on_frames
 from egocache.pipeline.rotations import rotation_from_6d
 from egocache.support.errors import InputError
 
@@ -110,6 +110,34 @@ def test_attention_follows_equation_17():
     q, (k, v) = layer.query(layer.norm(queries))[0], layer.key_value(context)[0, :2].chunk(2, dim=1)
     expected = queries[0] + layer.output((q @ k.T / 2).softmax(dim=1) @ v)
     torch.testing.assert_close(layer(queries, context, torch.tensor([[True, True, False]]))[0], expected)
+
+
+@pytest.mark.parametrize("steps", [20, 800], ids=["in products", "too long for them"])
+def test_attention_and_its_gradients_hold_in_bfloat16(steps):
+    torch.manual_seed(0)
+    parts, valid = (
+        torch.randn(3, 2, 4, steps, 16, requires_grad=True),
+        torch.arange(steps) < torch.tensor([[steps], [7]]),
+    )
+    expected = attend(*parts, valid)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = attend(*parts.bfloat16(), valid).float()
+    torch.testing.assert_close(found, expected, atol=0.03, rtol=0)
+    (ours,), (exact,) = (torch.autograd.grad(each.square().sum(), parts) for each in (found, expected))
+    assert (ours - exact).norm() < 0.02 * exact.norm()
+    assert not ours[1:, 1, :, 7:].any()
+
+
+@pytest.mark.parametrize("share", [0.1, 0.25, 0.9])
+def test_dropout_drops_its_share_of_values_independently(share):
+    torch.manual_seed(0)
+    layer, values = Dropout(share), torch.ones(333, 601)
+    dropped = layer(values)
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / (1 - share)])
+    lanes = (dropped == 0).flatten()[:-1].view(-1, 4).float()  # the four that share a draw
+    assert lanes.mean(dim=0).tolist() == pytest.approx([share] * 4, abs=0.01)
+    torch.testing.assert_close(lanes.T.corrcoef(), torch.eye(4), atol=0.02, rtol=0)
+    assert layer.eval()(values).equal(values)
 
 
 def test_focal_loss():

@@ -49,7 +49,11 @@ def finished(tmp_path_factory):
         "new_learning_rate": 0.05,
     }
     egocache.ingest(write_dialogues(folder / "data"), cache=folder / "cache")
-    return folder, settings, egocache.finetune("roberta", folder / "out", settings=settings, cache=folder / "cache")
+    return (
+        folder,
+        settings,
+        egocache.finetune("roberta", folder / "out", settings=settings, cache=folder / "cache", device="cpu"),
+    )
 
 
 @pytest.fixture
@@ -111,11 +115,11 @@ def test_it_resumes_exactly_and_learns_from_training_groups_alone(finished, weig
 
     monkeypatch.setattr(Trainer, "_step", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        egocache.finetune("roberta", "out", settings=finished[1])
+        egocache.finetune("roberta", "out", settings=finished[1], device="cpu")
     with pytest.raises(InputError, match="has no config"):
         egocache.extract(stages=["roberta"], settings={"roberta.model": "out"})
-    egocache.finetune("roberta", "out", settings=finished[1])
-    egocache.finetune("roberta", "out", settings=finished[1])
+    egocache.finetune("roberta", "out", settings=finished[1], device="cpu")
+    egocache.finetune("roberta", "out", settings=finished[1], device="cpu")
 
     assert len(tuning_groups(egocache.open().catalog)) == 1
     assert {size for size, _ in batches} == {64}

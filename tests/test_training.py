@@ -22,7 +22,8 @@ SMALL = {**CHEAP_INPUTS, "width": 16, "cross_layers": 1, "epochs": 3, "learning_
 
 
 def train(out="run", seed=0, **settings):
-    return egocache.train_head("egoadapt", out=out, seed=seed, settings=SMALL | settings)
+    """On a CPU, where a seed gives the same weights to the last bit."""
+    return egocache.train_head("egoadapt", out=out, seed=seed, settings=SMALL | settings, device="cpu")
 
 
 def weights(run):
@@ -204,3 +205,23 @@ def test_buckets_waste_little_on_padding():
     lengths = np.random.default_rng(0).lognormal(4, 0.7, 4000).astype(int) + 1
     padded = sum(len(batch) * lengths[batch].max() for batch in bucket(lengths, 16, np.random.default_rng(1)))
     assert padded < 1.25 * lengths.sum()
+
+
+def test_larger_pools_pad_less():
+    lengths = np.random.default_rng(0).lognormal(4, 0.7, 8000).astype(int) + 1
+    buckets = bucket(lengths, 16, np.random.default_rng(1), pool_batches=128)
+    assert sum(len(batch) * lengths[batch].max() ** 2 for batch in buckets) < 1.25 * np.square(lengths).sum()
+
+
+def test_mixed_precision_is_for_training_alone(learnable, monkeypatch):
+    monkeypatch.setattr(loop, "training_dtype", lambda device, is_mixed: torch.bfloat16 if is_mixed else torch.float32)
+    seen = set()
+
+    def note(module, arguments, output):
+        if isinstance(module, torch.nn.Linear) and output.requires_grad == module.training:
+            seen.add((module.training, output.dtype))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        mixed = train("mixed")
+    assert seen == {(True, torch.bfloat16), (False, torch.float32)}
+    assert mixed.val.map == pytest.approx(train("plain", mixed_precision=False).val.map, abs=3)

@@ -11,7 +11,14 @@ from torch import Tensor
 from egocache.cache_schema.sealed import Array
 from egocache.cache_schema.timing import frame_at
 from egocache.cache_schema.views import Features
+from egocache.support.hardware import upload
 from egocache.support.settings import suggest
+
+
+def valid_places(shapes: Array) -> Array:
+    """Where padding is not. `shapes` is [batch, 1] for a mask [batch, steps], or [batch, 2] with a person axis."""
+    *people, steps = (np.arange(max(sizes.max(), 1)) < sizes[:, None] for sizes in shapes.T)
+    return people[0][:, :, None] & steps[:, None] if people else steps
 
 
 @dataclass(frozen=True)
@@ -28,26 +35,27 @@ class Stream:
     def of(
         cls, features: Sequence[Features], frames: Sequence[range], extras: Sequence[str], has_context: bool
     ) -> Self:
-        size = np.max([each.present.shape for each in features], axis=0).clip(min=1).tolist()
+        shapes = np.array([each.present.shape for each in features])
+        valid, counts = valid_places(shapes), shapes.prod(axis=1)
 
-        def padded(arrays: Sequence[Array], dtype: torch.dtype) -> Tensor:
-            result = torch.zeros(len(arrays), *size, *arrays[0].shape[len(size) :], dtype=dtype)
-            for row, array in zip(result, arrays, strict=True):  # torch converts float16 far faster than NumPy
-                row[tuple(map(slice, array.shape[: len(size)]))] = torch.from_numpy(array)
-            return result
+        def padded(arrays: Sequence[Array]) -> Tensor:
+            result = np.empty((*valid.shape, *arrays[0].shape[valid.ndim - 1 :]), np.float32)
+            result[~valid] = 0
+            for row, array, shape in zip(result, arrays, shapes.tolist(), strict=True):
+                # torch converts float16 far faster than NumPy, and NumPy slices far faster than torch.
+                torch.from_numpy(row[tuple(map(slice, shape))]).copy_(torch.from_numpy(array))
+            return torch.from_numpy(result)
 
-        present, valid = np.zeros((2, len(features), *size), dtype=bool)
-        frame = np.zeros(valid.shape, dtype=np.int64)
-        for row, (each, span) in enumerate(zip(features, frames, strict=True)):
-            place = tuple(map(slice, each.present.shape))
-            present[row][place], valid[row][place] = each.present, True
-            frame[row][place] = np.minimum(frame_at(each.times) - span.start, len(span) - 1)
+        present, frame = np.zeros_like(valid), np.zeros(valid.shape, np.int64)
+        present[valid] = np.concatenate([each.present for each in features], axis=None)
+        first, stop = np.array([(span.start, span.stop) for span in frames]).repeat(counts, axis=0).T
+        frame[valid] = frame_at(np.concatenate([each.times for each in features], axis=None)).clip(max=stop - 1) - first
         return cls(
-            padded([each.values for each in features], torch.float32),
+            padded([each.values for each in features]),
             torch.from_numpy(present),
             torch.from_numpy(valid),
             torch.from_numpy(frame if has_context else frame.clip(min=0)),
-            extras={name: padded([each.extras[name] for each in features], torch.float32) for name in extras},
+            extras={name: padded([each.extras[name] for each in features]) for name in extras},
         )
 
     def masked(self, keep: Tensor) -> "Stream":
@@ -61,9 +69,9 @@ class Stream:
         return replace(self, values=zeroed(self.values), present=present, extras=extras)
 
     def to(self, device: torch.device) -> "Stream":
-        parts = (part.to(device, non_blocking=True) for part in (self.values, self.present, self.valid, self.frame))
-        values, present, valid, frame = parts
-        return Stream(values, present, valid, frame, {name: extra.to(device) for name, extra in self.extras.items()})
+        parts = self.values, self.present, self.valid, self.frame
+        values, present, valid, frame = (upload(part, device) for part in parts)
+        return Stream(values, present, valid, frame, {name: upload(each, device) for name, each in self.extras.items()})
 
 
 @dataclass(frozen=True)
@@ -86,4 +94,4 @@ class Batch:
 
     def to(self, device: torch.device) -> Self:
         streams = {name: stream.to(device) for name, stream in self.streams.items()}
-        return replace(self, labels=self.labels.to(device), frames=self.frames.to(device), streams=streams)
+        return replace(self, labels=upload(self.labels, device), frames=upload(self.frames, device), streams=streams)

@@ -139,7 +139,8 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
         features = {name: self.read(name, example) for name in self.recipes}
         # One place on the person axis is one person in every stream, though a face may be in view without its body.
         people = tuple(dict.fromkeys(person for each in features.values() for person in each.people))
-        features = {name: each.among(people) for name, each in features.items()}
+        if people:
+            features = {name: each.among(people) for name, each in features.items()}
         if self.turns:
             features[TURNS] = self._turns[example.clip].before(example.span, self.turns)
         return Item(example, features)

@@ -129,7 +129,6 @@ class Entry:
         self._track_index = {track: index for index, track in enumerate(speakers)}
         self.rows_in_order = np.lexsort((self._time_s, self._track))
         self._track_starts = np.searchsorted(self._track[self.rows_in_order], np.arange(len(speakers) + 1))
-        self._sorted_frames = frame_at(self._time_s[self.rows_in_order])
 
     def __len__(self) -> int:
         return len(self._track)
@@ -181,6 +180,10 @@ class Entry:
         return sorted({track if isinstance(track, str) else track.speaker for track in self.tracks})
 
     @cached_property
+    def _sorted_frames(self) -> npt.NDArray[np.int64]:
+        return frame_at(self._time_s[self.rows_in_order])
+
+    @cached_property
     def _track_columns(self) -> list[Array]:
         return [self._group.read(f"track_{name}") for name in Span._fields]
 
@@ -192,9 +195,12 @@ class Entry:
         return int(self._present[rows].sum())
 
     def read(self, rows: Rows, columns: Sequence[str] | None = None) -> Steps:
-        start, stop = (int(rows.min()), int(rows.max()) + 1) if len(rows) else (0, 0)
-        is_one_run = stop - start == len(rows) and bool((rows[1:] > rows[:-1]).all())
-        picked = slice(None) if is_one_run else rows - start
+        start = int(rows[0]) if len(rows) else 0
+        stop = start + len(rows)
+        picked: Rows | slice = slice(None)
+        if rows.tobytes() != np.arange(start, stop).tobytes():  # not one run; for so few, `==` takes far longer
+            start, stop = int(rows.min()), int(rows.max()) + 1
+            picked = rows - start
         names = self.recipe.columns if columns is None else columns
         arrays = {name: self._group.read(name, start, stop)[picked] for name in names}
         return Steps(self._track[rows], self._time_s[rows], self._present[rows], arrays)

@@ -6,9 +6,10 @@ chunk as zeros; here a missing, short or altered file raises `DamagedError`.
 """
 
 import json
-import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ class SealedWriter:
 
     def append(self, name: str, rows: npt.ArrayLike) -> None:
         array = self._arrays[name]
-        rows = np.asarray(rows, dtype=object if array.dtype == TEXT else _little_endian(array.dtype))
+        rows = np.asarray(rows, dtype=_in_memory(array.dtype))
         if not len(rows):
             return
         if rows.shape[1:] != array.row_shape:
@@ -125,6 +126,19 @@ class SealedGroup:
         self._files: dict[str, list[Any]] = self.attributes.pop("files")
         self._arrays: dict[str, dict[str, Any]] = self.attributes.pop("arrays")
 
+    @cached_property
+    def _layouts(self) -> dict[str, tuple[str, np.dtype[Any], int, list[int]]]:
+        """Each array's file, type, length and row shape. Working them out would cost more than a read."""
+        return {
+            name: (
+                f"{self.path}/{_chunk_of(name, len(a['shape']))}",
+                _in_memory(a["dtype"]),
+                a["shape"][0],
+                a["shape"][1:],
+            )
+            for name, a in self._arrays.items()
+        }
+
     @property
     def size_bytes(self) -> int:
         return sum(size for size, _ in self._files.values())
@@ -147,23 +161,30 @@ class SealedGroup:
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
         """Rows `start` to `stop` of an array."""
-        dtype, (length, *row_shape) = self._arrays[name]["dtype"], self._arrays[name]["shape"]
-        shape = ((length if stop is None else stop) - start, *row_shape)
-        rows = np.empty(shape, dtype=object if dtype == TEXT else _little_endian(dtype))
+        chunk, dtype, length, row_shape = self._layouts[name]
+        rows = np.empty(((length if stop is None else stop) - start, *row_shape), dtype)
         if not rows.size:
             return rows
-        chunk = f"{self.path}/{_chunk_of(name, rows.ndim)}"  # pathlib would cost more than the read
         try:
-            with open(chunk, "rb") as file:  # noqa: PTH123
-                if dtype == TEXT:
-                    return VLenUTF8().decode(file.read()).reshape(length, *row_shape)[start:stop]
-                file.seek(start * rows.itemsize * math.prod(row_shape))
-                if file.readinto(rows.data) != rows.nbytes:
-                    raise DamagedError(f"{chunk} is truncated")
+            if dtype.hasobject:
+                return VLenUTF8().decode(Path(chunk).read_bytes()).reshape(length, *row_shape)[start:stop]
+            _read_into(rows, chunk, start * rows.strides[0])
         except FileNotFoundError:
             raise DamagedError(f"{chunk} is missing") from None
         return rows
 
 
-def _little_endian(dtype: str) -> np.dtype[Any]:
-    return np.dtype(dtype).newbyteorder("<")
+def _read_into(rows: Array, path: str, offset_bytes: int) -> None:
+    """Plain system calls: a file object would cost as much as copying an utterance."""
+    descriptor, rest = os.open(path, os.O_RDONLY), rows.ravel().view(np.uint8).data
+    try:
+        while rest:  # one call reads 2 GB at most
+            if not (count := os.preadv(descriptor, [rest[: 1 << 30]], offset_bytes)):
+                raise DamagedError(f"{path} is truncated")
+            rest, offset_bytes = rest[count:], offset_bytes + count
+    finally:
+        os.close(descriptor)
+
+
+def _in_memory(dtype: str) -> np.dtype[Any]:
+    return np.dtype(object) if dtype == TEXT else np.dtype(dtype).newbyteorder("<")

@@ -16,7 +16,7 @@ from egocache.heads.checkpoint import Checkpoint, Record
 from egocache.heads.selection import best_record, judge
 from egocache.pipeline.backbones.context_tokens import Context
 from egocache.support.errors import EgocacheError
-from egocache.support.hardware import fastest_dtype
+from egocache.support.hardware import computing_in, training_dtype, upload
 from egocache.support.terminal import log, progress
 
 _LEGS_PER_EPOCH = 2
@@ -39,7 +39,7 @@ class Trainer:
         self._peak_rates = settings.learning_rate, settings.new_learning_rate
         groups = [{"params": [p for p in trained if (p in new) == is_new]} for is_new in (False, True)]
         self._optimiser = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
-        self._is_mixed = settings.precision == "auto" and _has_bfloat16(device)
+        self._dtype = training_dtype(device, is_mixed=settings.precision == "auto")
 
     def fit(self, training: Rows, tuning: Rows, checkpoint: Path, seed: int) -> list[Record]:
         """Train to the end, from the checkpoint if there is one. The model is left with the best leg's weights."""
@@ -86,7 +86,7 @@ class Trainer:
             group["lr"] = peak * scale
         self._model.train()
         logits = self._logits(training, batch)
-        loss = nn.functional.binary_cross_entropy_with_logits(logits, training.labels[batch].to(self._device))
+        loss = nn.functional.binary_cross_entropy_with_logits(logits, upload(training.labels[batch], self._device))
         self._optimiser.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(self._model.parameters(), _MAX_GRADIENT_NORM, foreach=True)
@@ -102,12 +102,5 @@ class Trainer:
         return judge(logits, tuning.labels)
 
     def _logits(self, rows: Rows, batch: Sequence[int]) -> Tensor:
-        with torch.autocast(self._device.type, torch.bfloat16 if self._is_mixed else None, enabled=self._is_mixed):
+        with computing_in(self._device, self._dtype):
             return self._model([rows.contexts[index] for index in batch])
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    """Gradients underflow in the float16 that extraction uses on a GPU."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return fastest_dtype(device) == torch.bfloat16

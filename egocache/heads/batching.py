@@ -6,17 +6,19 @@ import numpy as np
 import torch
 
 from egocache.cache_schema.dataset import Batch, UtteranceDataset
+from egocache.heads.head import POOL_BATCHES
 from egocache.heads.resident import Resident
 from egocache.support.prefetch import prefetched
 
-_POOL_BATCHES = 16  # utterances are sorted within pools this large: little padding, and still well mixed
 _MAX_PADDED_FRAMES = 8192  # long utterances get smaller batches
 
 
-def bucket(lengths: Sequence[int], batch_size: int, rng: np.random.Generator | None = None) -> list[list[int]]:
-    """Every index once. With `rng` the batches are random; without, they are in order of length."""
+def bucket(
+    lengths: Sequence[int], batch_size: int, rng: np.random.Generator | None = None, pool_batches: int = POOL_BATCHES
+) -> list[list[int]]:
+    """Every index once, in order of length. With `rng`, that holds within random pools, and batches are shuffled."""
     order = list(range(len(lengths))) if rng is None else rng.permutation(len(lengths)).tolist()
-    pool_size = len(order) if rng is None else min(batch_size * _POOL_BATCHES, max(len(order) // 4, batch_size))
+    pool_size = len(order) if rng is None else min(batch_size * pool_batches, max(len(order) // 4, batch_size))
     pool_size += -pool_size % batch_size
     batches: list[list[int]] = []
     for start in range(0, len(order), pool_size):
@@ -30,9 +32,13 @@ def bucket(lengths: Sequence[int], batch_size: int, rng: np.random.Generator | N
 
 
 def batches(
-    data: UtteranceDataset | Resident, batch_size: int, device: torch.device, rng: np.random.Generator | None = None
+    data: UtteranceDataset | Resident,
+    batch_size: int,
+    device: torch.device,
+    rng: np.random.Generator | None = None,
+    pool_batches: int = POOL_BATCHES,
 ) -> Iterator[Batch]:
-    buckets = bucket([len(example.frames) for example in data.examples], batch_size, rng)
+    buckets = bucket([len(example.frames) for example in data.examples], batch_size, rng, pool_batches)
     if isinstance(data, Resident):
         return map(data.batch, buckets)
     return prefetched(data.collate([data[index] for index in rows]).to(device) for rows in buckets)

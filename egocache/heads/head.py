@@ -21,6 +21,7 @@ from egocache.support.errors import InputError
 from egocache.support.registry import Registry
 from egocache.support.settings import Settings, suggest
 
+POOL_BATCHES = 16
 _OFF = ("none", "false", "off", "")
 
 
@@ -47,6 +48,8 @@ class HeadSettings(Settings):
     patience: int = Field(10, ge=1, description="Stop after this many epochs with no gain on the tuning split")
     final_epochs: int = Field(0, ge=0, description="Further epochs from the best, on the tuning split too")
     batch_size: int = Field(16, ge=1)
+    pool_batches: int = Field(POOL_BATCHES, ge=1, description="Utterances are sorted by length among this many batches")
+    mixed_precision: bool = Field(False, description="Train with bfloat16 matrix products, where they are native")
     learning_rate: float = Field(3e-4, gt=0)
     weight_decay: float = Field(0.01, ge=0)
     max_gradient_norm: float = Field(1.0, gt=0)

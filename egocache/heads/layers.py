@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from egocache.cache_schema.dataset import Stream, UtteranceDataset
 
 _STATISTICS_UTTERANCES = 2000
+_CACHED_LOGITS = 1 << 22  # up to this many stay in a CPU's cache between attention's two products
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -27,7 +28,8 @@ def hold_on_frames(stream: Stream, frame_count: int) -> Stream:
     frames = torch.arange(frame_count, device=stream.frame.device).repeat(len(stream.frame), 1)
     step = torch.searchsorted(stream.frame.where(stream.valid, frame_count), frames, right=True) - 1
     step = step.clamp(min=0)
-    values = stream.values.take_along_dim(step[..., None], dim=1)
+    places = step + stream.values.shape[1] * torch.arange(len(step), device=step.device)[:, None]
+    values = stream.values.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, step.shape)
     return Stream(values, stream.present.gather(1, step), stream.valid.gather(1, step), frames)
 
 
@@ -64,7 +66,31 @@ class Standardise(nn.Module):
             self.scale.copy_(torch.from_numpy(np.where(deviation > 1e-4, deviation, 1)))
 
     def forward(self, values: Tensor) -> Tensor:
-        return (values - self.mean) / self.scale
+        return (values - self.mean).div_(self.scale)
+
+
+class Dropout(nn.Dropout):
+    """A CPU draws random numbers one at a time, so each draw of 64 bits here decides for four values."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not (self.training and values.is_cpu and 0 < self.p < 1):
+            return super().forward(values)
+        bits = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        draws = bits.view(torch.int16)[: values.numel()].view_as(values)
+        return (values * (draws >= int(self.p * 2**16) - 2**15)).div_(1 - self.p)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, valid: Tensor) -> Tensor:
+    """Scaled dot-product attention on [batch, heads, steps, dim], to the keys that are `valid` [batch, steps]."""
+    valid = valid[:, None, None, :]
+    if not (query.is_cpu and query.dtype == torch.bfloat16):
+        return nn.functional.scaled_dot_product_attention(query, key, value, valid)
+    # A CPU's fused kernel is slower in bfloat16 than in float32, and plain products beat both while they are small.
+    if query.shape[:3].numel() * key.shape[2] > _CACHED_LOGITS:
+        with torch.autocast("cpu", enabled=False):
+            return nn.functional.scaled_dot_product_attention(query.float(), key.float(), value.float(), valid)
+    logits = (query * query.shape[-1] ** -0.5) @ key.mT
+    return logits.add_(valid.to(logits.dtype).log()).softmax(dim=-1) @ value
 
 
 class Attention(nn.Module):
@@ -76,7 +102,7 @@ class Attention(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.query = nn.Linear(width, width)
         self.key_value = nn.Linear(width, 2 * width, bias=False)
-        self.output = nn.Sequential(nn.Linear(width, width), nn.Dropout(dropout))
+        self.output = nn.Sequential(nn.Linear(width, width), Dropout(dropout))
 
     def forward(self, queries: Tensor, context: Tensor | None, valid: Tensor) -> Tensor:
         """`valid` [batch, steps] masks the context, which is the queries themselves if None."""
@@ -86,7 +112,7 @@ class Attention(nn.Module):
             *self.key_value(normed if context is None else context).chunk(2, dim=-1),
         )
         query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in projected)
-        attended = nn.functional.scaled_dot_product_attention(query, key, value, valid[:, None, None, :])
+        attended = attend(query, key, value, valid)
         return queries + self.output(attended.transpose(1, 2).flatten(2))
 
 
@@ -99,7 +125,7 @@ class SelfAttentionBlock(nn.Module):
             nn.Linear(width, 2 * width),
             nn.GELU(),
             nn.Linear(2 * width, width),
-            nn.Dropout(dropout),
+            Dropout(dropout),
         )
         self.norm = nn.LayerNorm(width)
 

@@ -20,6 +20,7 @@ from egocache.heads.scorer import Scorer
 from egocache.heads.selection import best_record, judge
 from egocache.support.errors import EgocacheError
 from egocache.support.files import write_atomically
+from egocache.support.hardware import computing_in, training_dtype
 from egocache.support.terminal import log, progress
 
 
@@ -109,10 +110,11 @@ def _train_epoch(
     scorer.train()
     total = torch.zeros((), device=device)
     with progress(f"Epoch {epoch}", len(data), "utterances") as advance:
-        for batch in batches(data, settings.batch_size, device, rng):
+        for batch in batches(data, settings.batch_size, device, rng, settings.pool_batches):
             optimiser.zero_grad()
             with scorer.blamed():
-                loss = scorer.head.loss(swapped(batch, swaps))
+                with computing_in(device, training_dtype(device, settings.mixed_precision)):
+                    loss = scorer.head.loss(swapped(batch, swaps))
                 loss.backward()
             nn.utils.clip_grad_norm_(scorer.parameters(), settings.max_gradient_norm, foreach=True)
             optimiser.step()

@@ -1,7 +1,7 @@
 """A dataset held on the training device without padding, so that a batch is a few gathers and no reading."""
 
-import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +9,13 @@ import psutil
 import torch
 from torch import Tensor
 
-from egocache.cache_schema.dataset import Batch, Stream, UtteranceDataset
+from egocache.cache_schema.batch import Batch, Stream, valid_places
+from egocache.cache_schema.dataset import UtteranceDataset
+from egocache.support.hardware import upload
 
 _CHUNK_UTTERANCES = 32
 _SAMPLED_UTTERANCES = 200
-_FREE_MEMORY_SHARE = 0.4  # joining the chunks needs as much again, for a moment
+_FREE_MEMORY_SHARE = 0.4  # on a GPU, joining the chunks needs as much again for a moment
 _MOST_HOST_BYTES = 2 << 30  # a job's memory limit is often far below the machine's
 
 
@@ -24,10 +26,14 @@ def held_if_small(data: UtteranceDataset, device: torch.device) -> "UtteranceDat
     sample = range(0, len(data), len(data) // _SAMPLED_UTTERANCES + 1)
     size_bytes = sum(features.values.nbytes for row in sample for features in data[row].features.values())
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # what an earlier run left reserved is free
         room_bytes = _FREE_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
     else:
         room_bytes = min(_FREE_MEMORY_SHARE * psutil.virtual_memory().available, _MOST_HOST_BYTES)
-    return Resident(data, device) if size_bytes * len(data) / len(sample) < room_bytes else data
+    if size_bytes * len(data) / len(sample) < room_bytes:
+        with suppress(torch.OutOfMemoryError):  # another process may take the room meanwhile
+            return Resident(data, device)
+    return data
 
 
 class Resident:
@@ -56,8 +62,8 @@ class Resident:
         counts = self._frame_counts[rows]
         return Batch(
             ids=[self._ids[row] for row in rows],
-            labels=_sent(self._labels[rows], self._device),
-            frames=_sent(np.arange(counts.max()) < counts[:, None], self._device),
+            labels=upload(self._labels[rows], self._device),
+            frames=upload(np.arange(counts.max()) < counts[:, None], self._device),
             streams={name: packed.take(rows) for name, packed in self._streams.items()},
         )
 
@@ -80,27 +86,30 @@ class _Packed:
         return cls([part.to(device) for part in parts], list(stream.extras), shapes)
 
     @classmethod
-    def joined(cls, chunks: Sequence["_Packed"]) -> "_Packed":
-        columns = zip(*(chunk.parts for chunk in chunks), strict=True)
-        parts = [torch.cat([pieces[0].new_zeros(1, *pieces[0].shape[1:]), *pieces]) for pieces in columns]
-        shapes = np.concatenate([chunk.shapes for chunk in chunks])
+    def joined(cls, chunks: list["_Packed"]) -> "_Packed":
+        """Empties `chunks` as it copies them, so that the host never holds the steps twice."""
+        shapes, extras = np.concatenate([chunk.shapes for chunk in chunks]), chunks[0].extras
         counts = shapes.prod(axis=1)
-        return cls(parts, chunks[0].extras, shapes, 1 + counts.cumsum() - counts)
+        stop = 1 + int(counts.sum())
+        parts = [part.new_empty(stop, *part.shape[1:]) for part in chunks[0].parts]
+        while chunks:
+            pieces = chunks.pop().parts
+            start = stop - len(pieces[0])
+            for part, piece in zip(parts, pieces, strict=True):
+                part[start:stop] = piece
+            stop = start
+        for part in parts:
+            part[0] = 0
+        return cls(parts, extras, shapes, 1 + counts.cumsum() - counts)
 
     def take(self, rows: Sequence[int]) -> Stream:
         assert self.starts is not None
-        shapes = self.shapes[rows]
-        size = shapes.max(axis=0).clip(min=1).tolist()
-        places = np.indices(size).reshape(len(size), math.prod(size))  # [axis, place]
-        valid = (places < shapes[:, :, None]).all(axis=1)
-        within = places[-1] + (places[0] * shapes[:, -1:] if len(size) > 1 else 0)
-        steps = _sent((valid * (self.starts[rows][:, None] + within)).ravel(), self.parts[0].device)
-        values, present, frame, *extras = (p.index_select(0, steps).unflatten(0, (-1, *size)) for p in self.parts)
+        valid = valid_places(self.shapes[rows])
+        is_step = valid.reshape(len(rows), -1)
+        steps = upload(
+            (is_step * (self.starts[rows][:, None] + is_step.cumsum(axis=1) - 1)).ravel(), self.parts[0].device
+        )
+        values, present, frame, *extras = (p.index_select(0, steps).unflatten(0, valid.shape) for p in self.parts)
         return Stream(
             values.float(), present, steps.view_as(frame) > 0, frame, dict(zip(self.extras, extras, strict=True))
         )
-
-
-def _sent(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

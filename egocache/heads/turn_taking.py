@@ -7,6 +7,7 @@ from torch import Tensor
 
 from egocache.cache_schema.batch import Stream
 from egocache.cache_schema.turns import WEARER
+from egocache.support.hardware import upload
 
 PEOPLE = 6  # the speaker, the wearer, and the four others who spoke last
 _MEMORIES_S = (1.0, 3.0, 10.0, 30.0, 120.0)
@@ -37,7 +38,7 @@ class TurnTaking:
 
         # Turns come latest first, so each answers the next in the list.
         answers = by & by[:, :1].roll(-1, dims=2) | by.roll(-1, dims=2) & by[:, :1]
-        memories_s = torch.tensor(_MEMORIES_S, device=who.device)
+        memories_s = upload(torch.tensor(_MEMORIES_S), who.device)
         recency = ((start_s - onset_s).clamp(max=0)[..., None] / memories_s).exp()  # [batch, turn, memory]
         talk_before = [by.float() @ _remembered(start_s, end_s, now_s, memories_s) for now_s in (onset_s, stretch_s)]
         counts = [(mask.float() @ recency).log1p() for mask in (by, answers)]

@@ -15,6 +15,7 @@ from egocache.cache_schema.dataset import Batch, Stream, UtteranceDataset
 from egocache.heads.head import Head, HeadSettings, Input
 from egocache.heads.layers import (
     Attention,
+    Dropout,
     SelfAttentionBlock,
     Standardise,
     focal_loss,
@@ -31,8 +32,18 @@ _PAIRS = ("pose", "lips"), ("lips", "audio"), ("audio", "pose")  # (queries, key
 
 class EgoAdaptSettings(HeadSettings):
     presets: ClassVar[Mapping[str, Mapping[str, object]]] = {
-        "paper": {"batch_size": 1, "learning_rate": 1e-5, "weight_decay": 0, "patience": 100, "calibrate": False}
+        "paper": {
+            "batch_size": 1,
+            "mixed_precision": False,
+            "learning_rate": 1e-5,
+            "weight_decay": 0,
+            "patience": 100,
+            "calibrate": False,
+        }
     }
+
+    pool_batches: int = Field(128, ge=1)  # attention's cost is the square of the padded length
+    mixed_precision: bool = True
 
     audio: Annotated[str | None, Input(rate_hz=50)] = "whisper"
     noisy_audio: Annotated[str | None, Input(training_only=True, follows="audio", axes=2)] = "whisper-noisy"
@@ -69,7 +80,7 @@ class TemporalModule(nn.Module):
     def __init__(self, role: str, inputs: int, width: int, dropout: float) -> None:
         super().__init__()
         is_audio = role == "audio"
-        self.project = nn.Sequential(Standardise(role, inputs), nn.Dropout(dropout), nn.Linear(inputs, width))
+        self.project = nn.Sequential(Standardise(role, inputs), Dropout(dropout), nn.Linear(inputs, width))
         self.positions = nn.Parameter(0.02 * torch.randn(_WINDOW_AUDIO_STEPS if is_audio else _WINDOW_FRAMES, width))
         self.class_token = None if is_audio else nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.block = SelfAttentionBlock(width, _HEADS, dropout)
@@ -150,7 +161,7 @@ class EgoAdapt(Head):
         fused = torch.stack(attended or list(z.values())).sum(dim=0)  # Eq. 18
         if self.has_prompt:
             fused = torch.cat([fused, self.prompt(has_face, frames)], dim=-1)
-        return self.classifier(self.fusion(fused, frames)).squeeze(-1)
+        return self.classifier(self.fusion(fused, frames)).squeeze(-1).float()
 
     def prompt(self, has_face: Tensor, frames: Tensor) -> Tensor:
         """VMMA's prompt, [batch, frames, width], from two masks [batch, frames]."""

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from egocache.pipeline.backbones.context_tokens import Context, ContextTokenizer
 from egocache.pipeline.backbones.pretrained import load_pretrained
 from egocache.support.errors import InputError
+from egocache.support.hardware import upload
 
 
 class RobertaEncoder(nn.Module):
@@ -33,7 +34,7 @@ class RobertaEncoder(nn.Module):
     def forward(self, contexts: Sequence[Context]) -> Tensor:
         """[context, width]."""
         ids, types = (
-            pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1).to(self.model.device)
+            upload(pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=-1), self.model.device)
             for rows in ([context.ids for context in contexts], [context.types for context in contexts])
         )
         is_token = ids >= 0

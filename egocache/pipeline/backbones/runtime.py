@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from egocache.cache_schema.sealed import Array
+from egocache.support.hardware import computing_in, upload
 from egocache.support.terminal import log
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -44,20 +45,17 @@ class Runtime:
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        is_mixed = self.dtype != torch.float32
         with (
             torch.inference_mode(),
-            torch.autocast(self.device.type, self.dtype if is_mixed else None, enabled=is_mixed),
-            torch.backends.cudnn.flags(enabled=True, allow_tf32=is_mixed),  # float32 must mean float32
+            computing_in(self.device, self.dtype),
+            torch.backends.cudnn.flags(
+                enabled=True, allow_tf32=self.dtype != torch.float32
+            ),  # float32 must mean float32
         ):
             yield
 
     def upload(self, values: Array | Tensor) -> Tensor:
-        """To a GPU, through pinned memory and without waiting for the work that it has queued."""
-        tensor = torch.as_tensor(values)
-        if tensor.is_cpu and self.device.type == "cuda":
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor
+        return upload(values, self.device)
 
     def images(self, crops: Array | Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
         """Bytes [n, height, width, 3] to normalised floats [n, 3, height, width], converted on the device."""
