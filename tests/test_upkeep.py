@@ -2,8 +2,10 @@
 
 import shutil
 
+import numpy as np
 import pytest
-from support import CHEAP, CHEAP_INPUTS, STAGE_FILES, run_cli, snapshot, write_random_video
+from support import CHEAP, CHEAP_INPUTS, STAGE_FILES, run_cli, snapshot, write_random_video, write_tables
+from tiny_roberta import write_tiny_roberta
 
 import egocache
 from egocache.cache_schema.coverage import entry_path
@@ -165,3 +167,21 @@ def test_a_damaged_upstream_entry_is_repaired_by_the_next_extract(cache):
     assert "damaged" in egocache.extract(stages=CHEAP).failures[0]["cause"]
     assert egocache.extract(stages=CHEAP).computed == 2
     assert snapshot(cache) == before
+
+
+@pytest.mark.parametrize(
+    ("recomputed", "causes"), [("Pass me the blue one.", []), ("Thank you", ["recomputed text differs by 7"])]
+)
+def test_recomputed_text_may_differ_as_it_does_between_devices(tmp_path, monkeypatch, recomputed, causes):
+    row = {"clip": "c", "speaker": "a", "start": 0, "end": 1, "text": "Pass me the blue one,"}
+    settings = {"transcript.source": "dataset", "roberta.model": str(write_tiny_roberta(tmp_path / "model"))}
+    egocache.extract(write_tables(tmp_path / "data", [{"clip": "c"}], [row]), stages=["roberta"], settings=settings)
+    as_stored = EntryWriter._as_stored
+
+    def reworded(*arguments):
+        rows = as_stored(*arguments)
+        return np.full_like(rows, recomputed) if rows.dtype.hasobject else np.flip(rows)
+
+    monkeypatch.setattr(EntryWriter, "_as_stored", reworded)
+    found = egocache.verify(recompute=1).damaged
+    assert [each.cause[:28] for each in found[:1]] == causes

@@ -1,10 +1,13 @@
 """Recomputes a sample of entries and compares them with the stored ones, which checksums cannot do."""
 
+from difflib import SequenceMatcher
+from statistics import fmean
+
 import numpy as np
 
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.coverage import entry_path, standing
-from egocache.cache_schema.entry import Entry
+from egocache.cache_schema.entry import Entry, Steps
 from egocache.cache_schema.integrity import Damage, mark_damaged
 from egocache.cache_schema.recipe import in_order
 from egocache.pipeline.graph import IMPORTED
@@ -18,6 +21,7 @@ from egocache.support.terminal import progress
 # Device and precision are not in the key, so equal means close. 0.05 is about a cosine of 0.999.
 _MEAN_RELATIVE_ERROR = 0.05
 _MASK_DISAGREEMENT = 0.02
+_TEXT_DISAGREEMENT = 0.2  # one token that flips can change the rest of its utterance
 
 
 def recheck(cache: Cache, clip_count: int, device: str) -> tuple[int, list[Damage]]:
@@ -30,25 +34,34 @@ def recheck(cache: Cache, clip_count: int, device: str) -> tuple[int, list[Damag
         if (ready := [r for r in recipes if all(standing(cache.store, a, clip).group for a in r.lineage)])
     ]
     jobs = [jobs[index] for index in np.random.default_rng().permutation(len(jobs))[:clip_count]]
-    worker, damage = Worker(device), []
+    worker, compared, damage = Worker(device), 0, []
     with scratch_copy(cache.store) as scratch, progress("Recomputing", len(jobs), "clips") as advance:
         for job in jobs:
             for outcome in run_job(scratch, worker, job, lambda _: None):
                 if outcome.result == "failed":
                     raise EgocacheError(f"Cannot recompute {outcome.stage} of clip {outcome.clip}: {outcome.cause}")
+            reworded: set[str] = set()
             for recipe in job.recipes:
-                path = entry_path(cache.store, recipe, job.clip)
-                if cause := _difference(Entry(path, recipe), Entry(entry_path(scratch, recipe, job.clip), recipe)):
-                    mark_damaged(cache.store, path, job.clip.id, cause)
-                    damage.append(
-                        Damage(str(path), recipe.stage, job.clip.id, cause, cache.extract_command([recipe.name]))
-                    )
+                if reworded & {each.key for each in recipe.lineage}:  # it had other input, so it may differ
+                    continue
+                paths = [entry_path(store, recipe, job.clip) for store in (cache.store, scratch)]
+                stored, fresh = (_steps(Entry(path, recipe)) for path in paths)
+                compared += 1
+                if cause := _difference(stored, fresh):
+                    mark_damaged(cache.store, paths[0], job.clip.id, cause)
+                    mend = cache.extract_command([recipe.name])
+                    damage.append(Damage(str(paths[0]), recipe.stage, job.clip.id, cause, mend))
+                elif (text := stored.columns["values"]).dtype.hasobject and (text != fresh.columns["values"]).any():
+                    reworded.add(recipe.key)
             advance(1)
-    return sum(len(job.recipes) for job in jobs), damage
+    return compared, damage
 
 
-def _difference(stored_entry: Entry, fresh_entry: Entry) -> str | None:
-    stored, fresh = (entry.read(entry.rows_in_order, ["values"]) for entry in (stored_entry, fresh_entry))
+def _steps(entry: Entry) -> Steps:
+    return entry.read(entry.rows_in_order, ["values"])
+
+
+def _difference(stored: Steps, fresh: Steps) -> str | None:
     if not (np.array_equal(stored.track, fresh.track) and np.array_equal(stored.time_s, fresh.time_s)):
         return "recomputing gives other steps"
     if (stored.present != fresh.present).sum() > _MASK_DISAGREEMENT * len(stored.present):
@@ -57,6 +70,10 @@ def _difference(stored_entry: Entry, fresh_entry: Entry) -> str | None:
     if not both.any():
         return None
     old, new = (steps.columns["values"][both].reshape(both.sum(), -1) for steps in (stored, fresh))
+    if old.dtype.hasobject:
+        pairs = zip(old.flat, new.flat, strict=True)
+        likeness = fmean(1 if a == b else SequenceMatcher(a=a, b=b, autojunk=False).ratio() for a, b in pairs)
+        return f"recomputed text differs by {1 - likeness:.0%}" if 1 - likeness > _TEXT_DISAGREEMENT else None
     if old.dtype.kind != "f":
         return None if np.array_equal(old, new) else "recomputing gives other values"
     distance, size = (np.linalg.norm(rows, axis=1).mean() for rows in (old.astype(float) - new, new.astype(float)))
