@@ -1,10 +1,15 @@
 """Run frozen backbones over first-person video once; train Talking-to-Me heads from the cache."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from egocache.workflows import *  # noqa: F403
+
+# By default torch's idle threads spin 30 times as long, on cores that decoding needs. It reads this when imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 def __getattr__(name: str) -> object:

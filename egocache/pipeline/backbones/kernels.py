@@ -3,6 +3,7 @@
 Anywhere else, a GPU included, they are torch's own.
 """
 
+from itertools import product
 from typing import TypeVar
 
 import torch
@@ -56,10 +57,11 @@ def _attend_in_products(query: Tensor, key: Tensor, value: Tensor, bias: Tensor 
     # Shifting every key alike changes no attention weight, and smaller logits lose less to rounding.
     query, key = query * query.shape[-1] ** -0.5, key - key.mean(dim=2, keepdim=True)
     attended = torch.empty_like(query)
-    step = max(_CACHED_LOGITS // (query.shape[2] * key.shape[2]), 1)
-    for row in range(len(query)):
-        for first in range(0, query.shape[1], step):
-            heads = row, slice(first, first + step)
-            logits = query[heads] @ key[heads].mT
-            attended[heads] = (logits if bias is None else logits.add_(bias[row])).softmax(-1) @ value[heads]
+    head_step = max(_CACHED_LOGITS // (query.shape[2] * key.shape[2]), 1)
+    row_step = max(head_step // query.shape[1], 1)
+    for row, head in product(range(0, len(query), row_step), range(0, query.shape[1], head_step)):
+        rows = slice(row, row + row_step)
+        part = rows, slice(head, head + head_step)
+        logits = query[part] @ key[part].mT
+        attended[part] = (logits if bias is None else logits.add_(bias[rows, None])).softmax(-1) @ value[part]
     return attended
