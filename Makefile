@@ -16,11 +16,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The other scripts in benchmarks/ measure scores, and the docs give their commands.
+# The other benchmarks measure scores or memory, and the docs give their commands.
 bench: $(VENV)/.installed-dev
-	for name in extraction whisper_thinning backbones training ingest_ego4d cache_scale report_scale detection; do \
+	for name in extraction whisper_thinning backbones training commands ingest_ego4d cache_scale report_scale; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
+	$(BIN)/python benchmarks/detection.py speed
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

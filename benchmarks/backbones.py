@@ -12,7 +12,17 @@ import timm
 import torch
 import transformers
 from PIL import Image
-from simulation.measuring import DEVICE, RESNET, ROBERTA, cosines, hardware, in_batches, published_or_seeded, timed
+from simulation.measuring import (
+    BATCH,
+    DEVICE,
+    RESNET,
+    ROBERTA,
+    cosines,
+    hardware,
+    in_batches,
+    published_or_seeded,
+    timed,
+)
 from skimage.data import astronaut
 
 from egocache.pipeline.backbones.context_tokens import Context, ContextTokenizer
@@ -75,7 +85,7 @@ def roberta(scratch: Path, count: int):
 
 
 def compare(stage, inputs, stock, load) -> None:
-    in_batches(inputs[:2], stock)  # the first call sets kernels up
+    in_batches(inputs[:BATCH], stock)  # the first call sets kernels up
     with timed() as usual:
         expected = in_batches(inputs, stock)
     print(f"{stage.__name__}, {len(inputs)} inputs: stock {usual}")
@@ -92,7 +102,7 @@ def compare(stage, inputs, stock, load) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=32, help="of faces; there are four times as many other inputs")
+    parser.add_argument("--count", type=int, default=64, help="of faces; there are four times as many other inputs")
     count = parser.parse_args().count
     print(hardware())
     with tempfile.TemporaryDirectory() as name:

@@ -1,17 +1,16 @@
-"""Times `status`, `open` and an `extract` with nothing to do, at Ego4D's size and at ten times that.
+"""Times `status`, `verify`, `gc`, `open` and an idle `extract`, at Ego4D's size and at ten times that.
 
-The cache is generated: real recipes and keys for four stages, and entries with no steps, since none
-of the three commands reads a feature. Each runs in a new process that may open 1,024 files.
+The cache is generated: real recipes and keys for four stages, and entries with no steps, since only
+`verify` reads a feature. Each runs in a new process that may open 1,024 files.
 """
 
 import argparse
 import resource
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
+
+from simulation.processes import run_python
 
 import egocache
 from egocache.cache_schema.coverage import entry_path
@@ -24,6 +23,8 @@ UTTERANCES_PER_CLIP = 75
 STAGES = ["whisper", "clip", "landmark-pose"]
 COMMANDS = {
     "status": ["-m", "egocache", "status"],
+    "verify": ["-m", "egocache", "verify"],
+    "gc": ["-m", "egocache", "gc"],
     "open": ["-c", "import egocache; egocache.open().utterances"],
     "extract --stage": ["-m", "egocache", "extract", *(f"--stage={stage}" for stage in STAGES)],
 }
@@ -61,9 +62,7 @@ def main() -> None:
             generate(Path(folder), scale * CLIPS)
             print(f"{scale * CLIPS:,} clips, {scale * CLIPS * UTTERANCES_PER_CLIP:,} utterances")
             for name, arguments in COMMANDS.items():
-                started_s = time.perf_counter()
-                subprocess.run([sys.executable, *arguments], cwd=folder, check=True, stdout=subprocess.DEVNULL)
-                print(f"  {name:16} {time.perf_counter() - started_s:5.1f} s", flush=True)
+                print(f"  {name:16} {run_python(*arguments, folder=Path(folder))}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,36 +1,39 @@
-"""Times `egocache.extract` beside the usual pipeline, on a generated VP9 clip with Ego4D's density.
+"""Times `egocache.extract` beside the usual pipeline, on generated VP9 and on real footage, with Ego4D's density.
 
 The usual pipeline dumps every frame as JPEG and runs stock float32 models in batches of 32. It is given the crops'
 places, so it pays nothing for landmarks. Both sides include loading their models, and neither includes imports.
 """
 
 import argparse
+import re
 import tempfile
 from pathlib import Path
 
+import egocache  # isort: skip  # before torch, as the command has it; the baseline gets the same thread setting
 import av
 import numpy as np
 import open_clip
 import pandas as pd
 import torch
 from PIL import Image
-from simulation.ego4d_like import generate, read_sound
+from simulation.ego4d_like import adopt, generate, read_sound
 from simulation.measuring import (
     BATCH,
     CLIP,
     DEVICE,
+    SHARED,
     WHISPER,
     cosines,
     hardware,
     in_batches,
+    new_pose_model,
     published_or_seeded,
     stock_whisper_steps,
     timed,
+    warm_up,
 )
-from sixdrepnet.model import SixDRepNet
 from torchvision import transforms
 
-import egocache
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.pipeline.backbones.runtime import Runtime
@@ -41,6 +44,7 @@ from egocache.pipeline.stages.clip import Clip, lip_squares
 from egocache.pipeline.stages.sixdrepnet import head_squares
 from egocache.support.hardware import fastest_dtype
 
+INPUTS = ["1080p-13s", "1080p-60s", "1440p-60s", *SHARED.glob("video/windy_selfie_rotated.mp4")]
 ALL = ["whisper", "clip", "sixdrepnet"]
 EXACT = {"whisper.padding_stride": 1}
 ROWS = {  # stages, settings, float32
@@ -49,10 +53,6 @@ ROWS = {  # stages, settings, float32
     "clip": (["clip"], {}, False),
     "all, exact Whisper, float32": (ALL, EXACT, True),
 }
-
-
-def new_pose_model() -> SixDRepNet:
-    return SixDRepNet(backbone_name="RepVGG-B1g2", backbone_file="", deploy=True, pretrained=False).eval()
 
 
 def save_seeded_pose_model(path: Path) -> Path:
@@ -75,7 +75,8 @@ def dump_frames(video: Path, folder: Path) -> None:
     with av.open(video) as file:
         file.streams.video[0].thread_type = "AUTO"
         for index, frame in enumerate(file.decode(video=0)):
-            frame.to_image().save(folder / f"{index}.jpg", quality=95)
+            picture = frame.to_image().rotate(frame.rotation, expand=True) if frame.rotation else frame.to_image()
+            picture.save(folder / f"{index}.jpg", quality=95)
 
 
 def usual_clip(model: str, crops: list, read) -> list[np.ndarray]:
@@ -100,7 +101,7 @@ def cached(cache: Path, stage: str, column: str = "values") -> np.ndarray:
     return np.concatenate([{"values": each.values, **each.extras}[column][each.present] for each in features])
 
 
-def measure(data: Path, scratch: Path, rows: dict) -> None:
+def measure(data: Path, scratch: Path) -> None:
     video, boxes = data / "clip.mp4", pd.read_csv(data / "boxes.csv")
     utterances, frames = pd.read_csv(data / "utterances.csv"), (30 * boxes.time).round().astype(int).tolist()
     whisper, clip = (published_or_seeded(name, scratch) for name in (WHISPER, CLIP))
@@ -142,7 +143,7 @@ def measure(data: Path, scratch: Path, rows: dict) -> None:
     stock_lips = usual_clip(clip, lip_crops[sample], Image.fromarray)
     head_crops = crop_all([faces[index] for index in sample], heads[sample], 224, Image.Resampling.BILINEAR)
     stock_rotations = np.array(usual_pose(pose_weights, head_crops, Image.fromarray))
-    for name, (stages, settings, float32) in rows.items():
+    for name, (stages, settings, float32) in ROWS.items():
         own_models = {key: model for key, model in models.items() if key.partition(".")[0] in stages}
         with timed() as ours:
             egocache.extract(data, stages=stages, settings=own_models | settings, float32=float32, cache=scratch / name)
@@ -158,20 +159,26 @@ def measure(data: Path, scratch: Path, rows: dict) -> None:
         print(line, flush=True)
 
 
+def prepare(data: Path, given: Path) -> None:
+    if size := re.fullmatch(r"(\d+)p-(\d+)s", given.name):
+        generate(data, seconds=int(size[2]), height=int(size[1]))
+    else:
+        adopt(data, given)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=13, help="the clip's length; at least 4")
-    parser.add_argument("--heights", type=int, nargs="+", default=[1080, 1440])
-    parser.add_argument("--float32", action="store_true", help="also at the baseline's precision")
-    parser.add_argument("--clips", type=Path, help="a folder in which generated clips are kept for the next run")
+    parser.add_argument("inputs", nargs="*", default=INPUTS, help="HEIGHTp-SECONDSs to generate, or a video file")
+    parser.add_argument("--clips", type=Path, help="a folder in which prepared clips are kept for the next run")
     options = parser.parse_args()
     print(hardware())
-    for height in options.heights:
+    warm_up()
+    for given in map(Path, options.inputs):
         with tempfile.TemporaryDirectory() as name:
-            data = (options.clips or Path(name)) / f"{height}p-{options.seconds}s"
+            data = (options.clips or Path(name)) / given.stem
             if not (data / "boxes.csv").exists():
-                generate(data, options.seconds, height)
-            measure(data, Path(name), {key: row for key, row in ROWS.items() if options.float32 or not row[2]})
+                prepare(data, given)
+            measure(data, Path(name))
 
 
 if __name__ == "__main__":

@@ -5,17 +5,13 @@ test pattern in 1080p VP9, with a keyframe every 4 s. Clips share files and entr
 """
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
 import av
 import numpy as np
+from simulation.processes import run_command
 
 import egocache
 from egocache.cache_schema.annotations import Boxes, Span, Utterance
@@ -104,21 +100,12 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         (folder := (arguments.keep or Path(temporary)).absolute()).mkdir(exist_ok=True)
-        with ProcessPoolExecutor(1) as pool:  # a child's peak memory starts from its parent's
-            pool.submit(generate, folder, arguments.clips).result()
+        generate(folder, arguments.clips)
         print(f"{arguments.clips:,} clips, {arguments.clips * len(SPANS):,} utterances")
         for number, options in enumerate([["--no-faces"], ["run", "--no-faces"], ["run"]]):
-            out, started_s = folder / f"report{number}.html", time.perf_counter()
-            command = [sys.executable, "-m", "egocache", "report", *options, "--out", out]
-            _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL).pid, 0)
-            if status:
-                sys.exit("The report failed.")
-            print(
-                f"  report {' '.join(options):15} {time.perf_counter() - started_s:5.0f} s,"
-                f" {usage.ru_utime + usage.ru_stime:4.0f} s of CPU, {usage.ru_maxrss / 1000:5.0f} MB of memory,"
-                f" a file of {out.stat().st_size / 1e6:4.1f} MB",
-                flush=True,
-            )
+            out = folder / f"report{number}.html"
+            cost = run_command("report", *options, "--out", out, folder=folder)
+            print(f"  report {' '.join(options):15} {cost}; a file of {out.stat().st_size / 1e6:.1f} MB", flush=True)
 
 
 if __name__ == "__main__":

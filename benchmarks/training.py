@@ -2,32 +2,37 @@
 
 import argparse
 import json
-import resource
-import subprocess
-import sys
+import math
 import tempfile
-import time
+from collections import deque
+from functools import partial
 from pathlib import Path
 
+import egocache  # isort: skip  # before torch, as the command has it
 import h5py
 import numpy as np
+import open_clip
 import torch
+import transformers
 import zarr
+from simulation.measuring import DEVICE, hardware, new_pose_model, timed, warm_up, whisper_small_config
+from simulation.processes import run_command
+from torch.utils.data import DataLoader
 
-import egocache
 from egocache.cache_schema.coverage import entry_path
 from egocache.cache_schema.entry import EntryWriter, Steps
 from egocache.cache_schema.recipe import in_order
 from egocache.cache_schema.timing import frames_of
 from egocache.heads.batching import batches, bucket
 from egocache.heads.resident import held_if_small
-from egocache.heads.training import set_up
+from egocache.heads.scorer import Scorer
+from egocache.heads.training import Setup, set_up
 from egocache.pipeline.graph import resolve
-from egocache.support.hardware import choose_device
 
 UTTERANCES_PER_CLIP = 70
 STAGES = ["whisper", "whisper-noisy", "clip", "landmark-pose"]
 SMALL_HEAD = Path(__file__).parents[1] / "examples/average.py"
+EPOCHS = {"default": {}, "float32": {"mixed_precision": False}}
 CPU = torch.device("cpu")
 
 
@@ -58,15 +63,14 @@ def generate(folder: Path, clip_count: int, stages: list[str]) -> Path:
     return folder / "cache"
 
 
-def seconds_of(work) -> float:
-    """The best of three."""
-    times_s = []
-    for _ in range(3):
-        started_s = time.perf_counter()
-        for _ in work():
-            pass
-        times_s.append(time.perf_counter() - started_s)
-    return min(times_s)
+def seconds_of(ways: dict, rounds: int = 5) -> dict[str, float]:
+    """The best time for each way to run through its items. They take turns, as a machine's speed drifts."""
+    best_s = dict.fromkeys(ways, math.inf)
+    for name in list(ways) * rounds:
+        with timed() as taken:
+            deque(ways[name](), maxlen=0)
+        best_s[name] = min(best_s[name], taken.wall_s)
+    return best_s
 
 
 def time_reading(path: Path) -> None:
@@ -93,35 +97,61 @@ def time_reading(path: Path) -> None:
             "h5py": lambda: sliced(copies),
             "Zarr": lambda: sliced(stored),
         }
-        for name, work in ways.items():
-            print(
-                f"Shuffled, padded float32 batches of whisper, {name}: {len(data) / seconds_of(work):,.0f} utterances/s"
-            )
-
-
-def time_epochs(path: Path, device: str) -> None:
-    for preset in "default", "paper":
-        settings = {"preset": preset, "pose": "landmark-pose", "epochs": 2 if preset == "default" else 1}
-        run = egocache.train_head("egoadapt", out=path.with_name(preset), settings=settings, cache=path, device=device)
-        seconds = json.loads(Path(run.run, "metrics.jsonl").read_text().splitlines()[-1])["seconds"]
+        times_s = seconds_of(ways)
+    for name, seconds in times_s.items():
         print(
-            f"An EgoAdapt epoch of {len(egocache.open(path).utterances):,} utterances, preset={preset}: {seconds:.1f} s"
+            f"  Batches of whisper, {name}: {len(data) / seconds:,.0f} utterances/s, {times_s['Zarr'] / seconds:.0f}x"
         )
-    data, target = set_up("egoadapt", egocache.open(path), settings, 0, False).training, choose_device(device)
-    for name, source in ("held", held_if_small(data, target)), ("read from the cache", data):
-        seconds = seconds_of(lambda source=source: batches(source, 16, target, np.random.default_rng(0)))
-        print(f"Its batches alone, {name}: {seconds:.2f} s")
+
+
+def usual_epoch(setup: Setup) -> float:
+    """The paper's loop in stock PyTorch, on the same model and cache: a batch of 1, Adam and float32."""
+    head = Scorer("egoadapt", setup.config.settings, setup.recipes).head.to(DEVICE)
+    optimiser = torch.optim.Adam(head.parameters(), 1e-5)
+    with timed() as taken:
+        for batch in DataLoader(setup.training, shuffle=True, collate_fn=setup.training.collate):
+            optimiser.zero_grad()
+            head.loss(batch.to(DEVICE)).backward()
+            optimiser.step()
+        with torch.no_grad():
+            for batch in DataLoader(setup.tuning, collate_fn=setup.tuning.collate):
+                head.eval()(batch.to(DEVICE))
+    return taken.wall_s
+
+
+def backbones_s() -> float:
+    """Stock float32 networks alone, on an average utterance: one Whisper window, and 46 faces in 69 frames."""
+    whisper = transformers.WhisperModel(whisper_small_config()).encoder
+    lips, pose = open_clip.create_model("ViT-B-32-quickgelu").visual, new_pose_model()
+    faces = torch.randn(46, 3, 224, 224)
+    work = [(whisper, torch.randn(1, 80, 3000)), (lips, faces), (pose, faces)]
+    work = [(network.eval().to(DEVICE), inputs.to(DEVICE)) for network, inputs in work]
+    with torch.no_grad():
+        return seconds_of({"all": lambda: (network(inputs) for network, inputs in work)}, rounds=2)["all"]
+
+
+def time_epochs(path: Path) -> None:
+    cache, settings = egocache.open(path), {"pose": "landmark-pose", "epochs": 1}
+    setup = set_up("egoadapt", cache, settings, 0, False)
+    usual_s, uncached_s = usual_epoch(setup), backbones_s() * len(cache.utterances)
+    print(f"  An EgoAdapt epoch, usual loop: {usual_s:.1f} s; the backbones would add {uncached_s:,.0f} s")
+    for name, changes in EPOCHS.items():
+        run = egocache.train_head("egoadapt", out=path.with_name(name), settings=settings | changes, cache=path)
+        seconds = json.loads(Path(run.run, "metrics.jsonl").read_text())["seconds"]
+        print(
+            f"  An epoch, {name}: {seconds:.1f} s, {usual_s / seconds:.1f}x; {uncached_s / seconds:.0f}x the backbones"
+        )
+    sources = {"held": held_if_small(setup.training, DEVICE), "read from the cache": setup.training}
+    ways = {name: partial(batches, data, 16, DEVICE, np.random.default_rng(0)) for name, data in sources.items()}
+    for name, seconds in seconds_of(ways, rounds=2).items():
+        print(f"  Its batches alone, {name}: {seconds:.2f} s", flush=True)
 
 
 def time_scale(clip_count: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         path = generate(Path(name), clip_count, ["whisper"])
-        size_gb = size_bytes(path) / 1e9
-        command = ["train-head", SMALL_HEAD, "--set", "epochs=1", "--cache", path, "--out", path.with_name("run")]
-        started_s = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "egocache", *command], check=True, capture_output=True)
-        seconds, peak_gb = time.perf_counter() - started_s, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
-        print(f"train-head with one epoch of a small head on {size_gb:.1f} GB: {seconds:.0f} s, peak {peak_gb:.1f} GB")
+        cost = run_command("train-head", SMALL_HEAD, "--set", "epochs=1", folder=path.parent)
+        print(f"train-head with one epoch of a small head on {size_bytes(path) / 1e9:.1f} GB: {cost}", flush=True)
 
 
 def size_bytes(path: Path) -> int:
@@ -130,14 +160,17 @@ def size_bytes(path: Path) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clips", type=int, default=7)
-    parser.add_argument("--scale", type=int, nargs="*", default=[], help="rising numbers of clips, of 12.5 MB each")
-    parser.add_argument("--device", default="auto")
+    parser.add_argument("--clips", type=int, nargs="*", default=[10, 50], help="of 70 utterances each")
+    parser.add_argument("--scale", type=int, nargs="*", default=[200, 800], help="numbers of clips, of 12.5 MB each")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        path = generate(Path(name), options.clips, STAGES)
-        time_reading(path)
-        time_epochs(path, options.device)
+    print(hardware())
+    warm_up()
+    for clip_count in options.clips:
+        with tempfile.TemporaryDirectory() as name:
+            path = generate(Path(name), clip_count, STAGES)
+            print(f"{clip_count * UTTERANCES_PER_CLIP:,} utterances")
+            time_reading(path)
+            time_epochs(path)
     for clip_count in options.scale:
         time_scale(clip_count)
 

@@ -21,6 +21,7 @@ from simulation.measuring import (
     published_or_seeded,
     stock_whisper_steps,
     timed,
+    warm_up,
 )
 
 import egocache
@@ -126,19 +127,19 @@ def compare_heads(folder: Path, runs: Path, seeds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--speech", choices=["conversation", "harder"], default="conversation")
-    parser.add_argument("--per-group", type=int, default=2, help="at most this many utterances of each kind")
-    parser.add_argument("--float32", action="store_true", help="also at the baseline's precision")
+    parser.add_argument("--per-group", type=int, default=99, help="at most this many utterances of each kind")
     parser.add_argument("--head", type=int, default=0, metavar="SEEDS")
     parser.add_argument("--cache", type=Path, help="where `--head` keeps its features for the next run")
     options = parser.parse_args()
     print(hardware())
+    warm_up()
     with tempfile.TemporaryDirectory() as name:
         if options.head:
             compare_heads(options.cache or Path(name), Path(name), options.head)
         elif SHARED.is_dir():
             groups = {"conversation": conversation, "harder": harder}[options.speech]()
             chosen = {kind: group[: options.per_group] for kind, group in groups.items()}
-            compare(Path(name), chosen, VARIANTS | (EQUAL_PRECISION if options.float32 else {}))
+            compare(Path(name), chosen, VARIANTS | (EQUAL_PRECISION if options.speech == "conversation" else {}))
         else:
             print(f"Skipped: real speech is read from {SHARED}, which is absent.")
 

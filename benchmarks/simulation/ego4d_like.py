@@ -1,5 +1,6 @@
 """A generated clip with Ego4D's codec and density: 2.3 s of speech in every 4.3 s, a third of it without a face."""
 
+import shutil
 from importlib.resources import files
 from pathlib import Path
 
@@ -9,10 +10,13 @@ import pandas as pd
 from PIL import Image
 from skimage.data import astronaut
 
+import egocache
+
 UTTERANCE_S, PERIOD_S = 2.3, 4.3
 _FACE_BOX = np.array([178, 68, 94, 110])  # in the portrait
 _PORTRAIT_SCALE = 2
 _GRAIN_FRAMES = 7
+_BOX_COLUMNS = "x", "y", "width", "height"
 
 
 def read_sound(path: Path) -> np.ndarray:
@@ -46,16 +50,30 @@ def generate(folder: Path, seconds: int, height: int) -> None:
         sound.sample_rate, sound.pts = 16000, 0
         file.mux([*audio.encode(sound), *audio.encode(None), *video.encode(None)])
 
-    starts_s = np.arange(1, seconds - UTTERANCE_S, PERIOD_S).round(1)
+    write_tables(folder, _PORTRAIT_SCALE * _FACE_BOX + np.pad(corners, ((0, 0), (0, 2))))
+
+
+def adopt(folder: Path, video: Path) -> None:
+    """The same tables for real footage, with the largest face that is detected as the speaker's."""
+    folder.mkdir(parents=True, exist_ok=True)
+    egocache.extract(shutil.copyfile(video, folder / "clip.mp4"), stages=["speakers"], cache=folder / "detected")
+    egocache.export(folder / "detected/tables", cache=folder / "detected")
+    faces = pd.read_csv(folder / "detected/tables/boxes.csv").sort_values(["time", "width"]).groupby("time").last()
+    times_s = np.arange(0, faces.index[-1], 1 / 30)
+    write_tables(folder, np.column_stack([np.interp(times_s, faces.index, faces[name]) for name in _BOX_COLUMNS]))
+
+
+def write_tables(folder: Path, boxes: np.ndarray) -> None:
+    """`boxes` has a row for every frame."""
+    starts_s = np.arange(1, len(boxes) / 30 - UTTERANCE_S, PERIOD_S).round(1)
     seen = [
         round(30 * start_s) + np.arange(round(30 * UTTERANCE_S)) for i, start_s in enumerate(starts_s) if i % 3 != 1
     ]
     frames = np.concatenate(seen)
-    boxes = _PORTRAIT_SCALE * _FACE_BOX + np.pad(corners[frames], ((0, 0), (0, 2)))
     tables = {
         "clips": {"media": ["clip.mp4"]},
         "utterances": {"speaker": "a", "start": starts_s, "end": (starts_s + UTTERANCE_S).round(1)},
-        "boxes": {"person": "a", "time": frames / 30, **dict(zip(("x", "y", "width", "height"), boxes.T, strict=True))},
+        "boxes": {"person": "a", "time": frames / 30, **dict(zip(_BOX_COLUMNS, boxes[frames].T, strict=True))},
     }
     for name, columns in tables.items():
         pd.DataFrame({"clip": "c", **columns}).to_csv(folder / f"{name}.csv", index=False)

@@ -1,4 +1,4 @@
-"""What the extraction benchmarks share: a stopwatch, agreement, and models that need no download."""
+"""What the speed benchmarks share: a stopwatch, agreement, and models that need no download."""
 
 import os
 import platform
@@ -14,6 +14,7 @@ import timm
 import torch
 import transformers
 from safetensors.torch import save_file
+from sixdrepnet.model import SixDRepNet
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.processors import RobertaProcessing
@@ -27,6 +28,7 @@ SHARED = Path(__file__).resolve().parents[3] / "shared/data"
 DEVICE = choose_device("auto")
 BATCH = 32
 
+torch.backends.cudnn.allow_tf32 = False  # or the baseline's convolutions would not be in float32
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
@@ -58,6 +60,13 @@ def timed() -> Iterator[Time]:
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
     taken.wall_s, taken.cpu_s = time.perf_counter() - started.wall_s, time.process_time() - started.cpu_s
+
+
+def warm_up() -> None:
+    """Or whichever side ran first would pay for setting up the matrix and convolution libraries."""
+    for dtype in torch.float32, fastest_dtype(DEVICE):
+        pixels = torch.ones(1, 8, 8, 8, device=DEVICE, dtype=dtype)
+        (torch.conv2d(pixels, pixels, padding=4) @ pixels.new_ones(9, 9)).cpu()
 
 
 def cosines(ours, stock) -> np.ndarray:
@@ -100,10 +109,18 @@ def published_or_seeded(name: str, scratch: Path) -> str:
     return name
 
 
-def _seeded_whisper(folder: Path) -> None:
+def new_pose_model() -> SixDRepNet:
+    return SixDRepNet(backbone_name="RepVGG-B1g2", backbone_file="", deploy=True, pretrained=False).eval()
+
+
+def whisper_small_config() -> transformers.WhisperConfig:
     sizes = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
     halves = {f"{half}_{key}": size for half in ("encoder", "decoder") for key, size in sizes.items()}
-    transformers.WhisperModel(transformers.WhisperConfig(d_model=768, **halves)).save_pretrained(folder)
+    return transformers.WhisperConfig(d_model=768, **halves)
+
+
+def _seeded_whisper(folder: Path) -> None:
+    transformers.WhisperModel(whisper_small_config()).save_pretrained(folder)
 
 
 def _seeded_clip(folder: Path) -> None:
