@@ -1,6 +1,8 @@
+import itertools
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import av
@@ -10,6 +12,7 @@ import torch
 from support import CHEAP, STAGE_FILES, TINY_WHISPER, Dataset, run_json, snapshot, stage_options, write_random_video
 
 import egocache
+from egocache.pipeline import job
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.support.errors import InputError, NotExtractedError
 
@@ -151,6 +154,14 @@ def test_dry_run_predicts_the_work_and_changes_nothing(dataset, tmp_path):
     assert estimate.size_bytes == pytest.approx(sum(r.size_bytes for r in egocache.status().recipes), rel=0.15)
     assert all(stage.seconds > 0 for stage in estimate.stages)
     assert egocache.dry_run(stages=CHEAP).to_compute == 0
+
+
+def test_dry_run_counts_a_slow_first_call_once(dataset, monkeypatch):
+    costs_s, run_job = itertools.chain([1000], itertools.repeat(1)), job.run_job
+    monkeypatch.setattr(job, "run_job", lambda *call: [replace(each, seconds=next(costs_s)) for each in run_job(*call)])
+    estimate = egocache.dry_run(dataset.folder, stages=[STAGE_FILES["loudness"]])
+    assert estimate.stages[0].seconds == pytest.approx(3)  # one call for each clip
+    assert 1003 <= estimate.seconds < 1100
 
 
 def test_a_disk_that_is_too_small_is_announced(dataset, monkeypatch, caplog):

@@ -17,6 +17,7 @@ from egocache.pipeline.clip_data import ClipData
 from egocache.pipeline.detection.adoption import Detectors, Finders, adopt, plan_detection
 from egocache.pipeline.extract import fresh_catalog
 from egocache.pipeline.plan import Job, Plan, select
+from egocache.pipeline.scratch import scratch_copy
 from egocache.pipeline.stage import AudioStage, FaceStage, Stage
 from egocache.support.terminal import log
 
@@ -137,11 +138,17 @@ def _try_features(
         scratch.add_recipe(recipe)
 
     sampled_s, sampled_work = Counter[str](), Counter[str]()
-    tried_clips = Counter[str]()
+    tried_clips, warm = Counter[str](), set[str]()
     for job in _spread(plan.jobs):
         if not any(tried_clips[r.key] < _SAMPLE_CLIPS and work[job.clip.id, r.key] for r in job.recipes):
             continue
-        sample = _sample(job, stages, scratch)
+        if not warm.issuperset(keys := [recipe.key for recipe in job.recipes]):
+            # A first call may load a model or set up kernels. That happens once, so it must not be scaled.
+            with scratch_copy(scratch) as discarded:
+                first_calls = run_job(discarded, worker, _sample(job, stages, scratch, speech_s=0), lambda _: None)
+            loading_s += sum(outcome.seconds for outcome in first_calls)
+            warm.update(keys)
+        sample = _sample(job, stages, scratch, _SAMPLE_SPEECH_S)
         outcomes = {outcome.stage: outcome for outcome in run_job(scratch, worker, sample, lambda _: None)}
         for recipe in job.recipes:
             if outcomes[recipe.stage].result == "failed":
@@ -180,13 +187,13 @@ def _spread(jobs: list[Job]) -> list[Job]:
     return [job for offset in range(stride) for job in jobs[offset::stride]]
 
 
-def _sample(job: Job, stages: dict[str, Stage], store: Store) -> Job:
-    """The job's first utterances: a few seconds of speech, and more until every stage has some work."""
+def _sample(job: Job, stages: dict[str, Stage], store: Store, speech_s: float) -> Job:
+    """The job's first utterances: this much speech, and more until every stage has some work."""
     sample = replace(job, recipes=in_order(job.recipes))
     count = 0
     while count < len(job.utterances):
         count += 1 + count // 4
         sample = replace(sample, utterances=job.utterances[:count])
-        if sample.speech_s >= _SAMPLE_SPEECH_S and all(_work(stages[r.key], r, sample, store) for r in job.recipes):
+        if sample.speech_s >= speech_s and all(_work(stages[r.key], r, sample, store) for r in job.recipes):
             break
     return sample
