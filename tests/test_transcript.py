@@ -10,6 +10,7 @@ import egocache
 from egocache.cache_schema.clip import Media
 from egocache.pipeline.backbones import whisper_decoder
 from egocache.pipeline.backbones.whisper import WhisperEncoder
+from egocache.pipeline.backbones.whisper_steps import Decoding
 from egocache.pipeline.media.audio import sounds_at
 from egocache.pipeline.stages import transcript
 from egocache.pipeline.weights import hub_file
@@ -146,6 +147,20 @@ def test_loops_are_cut_to_one_round_and_plain_repetition_is_kept(said, kept):
     tokens = []
     ran_to_the_end = all(whisper_decoder.extend(tokens, token) for token in said)
     assert (tokens, ran_to_the_end) == (kept, said == kept)
+
+
+@torch.no_grad()
+def test_a_weighted_token_counts_as_its_copies_do_in_the_stock_decoder():
+    torch.manual_seed(0)
+    decoder = transformers.WhisperModel.from_pretrained(TINY).decoder
+    windows, tokens = torch.randn(2, 4, 384), torch.randint(1000, (2, 5))
+    weights = torch.tensor([[1, 1, 2, 2], [1, 5, 0, 0]])
+    copies = torch.stack([row.repeat_interleave(counts, 0) for row, counts in zip(windows, weights, strict=True)])
+    expected = decoder(tokens, encoder_hidden_states=copies).last_hidden_state
+    decoding = Decoding(decoder, windows, weights.float())
+    torch.testing.assert_close(decoding.after(tokens[:, :2]), expected[:, 1], atol=2e-3, rtol=1e-3)
+    decoding.keep(torch.tensor([1]))
+    torch.testing.assert_close(decoding.after(tokens[1:, 2:]), expected[1:, 4], atol=2e-3, rtol=1e-3)
 
 
 def noise_clip(folder, seconds):

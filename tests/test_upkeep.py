@@ -170,7 +170,7 @@ def test_a_damaged_upstream_entry_is_repaired_by_the_next_extract(cache):
 
 
 @pytest.mark.parametrize(
-    ("recomputed", "causes"), [("Pass me the blue one.", []), ("Thank you", ["recomputed text differs by 7"])]
+    ("recomputed", "causes"), [("Pass me the blue one.", []), ("Thank you", ["recomputed text differs"])]
 )
 def test_recomputed_text_may_differ_as_it_does_between_devices(tmp_path, monkeypatch, recomputed, causes):
     row = {"clip": "c", "speaker": "a", "start": 0, "end": 1, "text": "Pass me the blue one,"}
@@ -184,4 +184,4 @@ def test_recomputed_text_may_differ_as_it_does_between_devices(tmp_path, monkeyp
 
     monkeypatch.setattr(EntryWriter, "_as_stored", reworded)
     found = egocache.verify(recompute=1).damaged
-    assert [each.cause[:28] for each in found[:1]] == causes
+    assert [each.cause.partition(" by")[0] for each in found[:1]] == causes

@@ -35,10 +35,10 @@ class Transcriber:
 
     def _transcribe(self, speech: Sequence[Speech]) -> list[str]:
         waveforms = [window.waveform for window in speech]
-        encoded = self._encoder.whole_windows(waveforms)
+        encoded, weights = self._encoder.whole_windows(waveforms)
         for window, steps in zip(speech, sounding_steps(encoded, waveforms), strict=True):
             window.shared[self._encoder.identity] = steps
-        return self._decoder(encoded, [len(waveform) / SAMPLE_RATE_HZ for waveform in waveforms])
+        return self._decoder(encoded, weights, [len(waveform) / SAMPLE_RATE_HZ for waveform in waveforms])
 
     def _has_voice(self, waveform: Waveform) -> bool:
         return bool(np.convolve(self._detector(waveform), np.ones(_VOICE_STEPS)).max() >= _MIN_VOICE * _VOICE_STEPS)

@@ -48,14 +48,14 @@ class WhisperEncoder:
         """[steps, width] for each waveform: the steps that hold sound, without those of the padding."""
         return sounding_steps(self._encode(waveforms, max(map(_step_count, waveforms))), waveforms)
 
-    def whole_windows(self, waveforms: Sequence[Waveform]) -> Tensor:
-        """[batch, 1500, width], as the decoder expects. A thinned step is repeated for those that it stands for."""
-        if self._runtime.device.type == "cpu" and len(waveforms) > 1:  # one window at a time stays in its cache
-            return torch.cat([self.whole_windows([waveform]) for waveform in waveforms])
-        tokens = self._encode(waveforms, _WINDOW_STEPS)
-        counts = [_thin(_step_count(waveform), self._stride)[1].long() for waveform in waveforms]
-        source = torch.stack([torch.repeat_interleave(count) for count in counts]).to(tokens.device)
-        return tokens.take_along_dim(source[..., None], dim=1)
+    def whole_windows(self, waveforms: Sequence[Waveform]) -> tuple[Tensor, Tensor]:
+        """For the decoder: all tokens [batch, tokens, width], and the steps that each stands for [batch, tokens]."""
+        if self._runtime.device.type == "cpu":  # one window at a time stays in its cache
+            tokens = pad_sequence([self._encode([each], _WINDOW_STEPS)[0] for each in waveforms], batch_first=True)
+        else:
+            tokens = self._encode(waveforms, _WINDOW_STEPS)
+        weights = [_thin(_step_count(waveform), self._stride)[1] for waveform in waveforms]
+        return tokens, self._runtime.upload(pad_sequence(weights, batch_first=True))
 
     def _encode(self, waveforms: Sequence[Waveform], token_count: int) -> Tensor:
         """The first `token_count` of the steps that thinning keeps."""

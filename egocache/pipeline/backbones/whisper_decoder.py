@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from egocache.pipeline.backbones.kernels import pack_linears
 from egocache.pipeline.backbones.pretrained import loading
 from egocache.pipeline.backbones.runtime import Runtime
+from egocache.pipeline.backbones.whisper_steps import Decoding
 from egocache.support.errors import InputError
 from egocache.support.settings import suggest
 
@@ -44,14 +45,14 @@ class WhisperDecoder:
         self._vocabulary = pack_linears(runtime.prepare(nn.Sequential(vocabulary)))
         self._runtime = runtime
 
-    def __call__(self, windows: Tensor, durations_s: Sequence[float]) -> list[str]:
-        """`windows` is [batch, 1500, width]. A row leaves the batch when it ends, so one loop costs others nothing."""
+    def __call__(self, windows: Tensor, weights: Tensor, durations_s: Sequence[float]) -> list[str]:
+        """From the encoder's `whole_windows`. A row leaves the batch when it ends, so one loop costs others nothing."""
         longest = self._decoder.config.max_target_positions - 2 - len(self._task)
         limits = [min(_SPARE_TOKENS + math.ceil(seconds * _TOKENS_PER_S), longest) for seconds in durations_s]
         said: list[list[int]] = [[] for _ in limits]
         with self._runtime.inference():
-            windows = windows.to(self._runtime.dtype)
-            logits, cache = self._prompt(windows)
+            decoding = Decoding(self._decoder, windows.to(self._runtime.dtype), weights)
+            logits = self._prompt(decoding, len(said))
             logits[:, self._never_first] = -math.inf
             rows = list(range(len(said)))
             while True:
@@ -65,25 +66,21 @@ class WhisperDecoder:
                 if not going:
                     return [text.strip() for text in self._tokenizer.decode_batch(said)]
                 if len(going) < len(rows):
-                    cache.batch_select_indices(torch.tensor(going, device=tokens.device))
-                    rows, tokens, windows = [rows[place] for place in going], tokens[going], windows[going]
-                logits, cache = self._next(tokens, windows, cache)
+                    decoding.keep(torch.tensor(going, device=tokens.device))
+                    rows, tokens = [rows[place] for place in going], tokens[going]
+                logits = self._vocabulary(decoding.after(tokens))
 
-    def _prompt(self, windows: Tensor) -> tuple[Tensor, Any]:
-        """The start, the likeliest of the allowed languages, and the task."""
+    def _prompt(self, decoding: Decoding, row_count: int) -> Tensor:
+        """The logits after the start, the likeliest of the allowed languages, and the task."""
         start, languages, task = (
-            torch.tensor(tokens, dtype=torch.long, device=windows.device).expand(len(windows), -1)
+            torch.tensor(tokens, dtype=torch.long, device=self._runtime.device).expand(row_count, -1)
             for tokens in ([self._start], self._languages, self._task)
         )
         if len(self._languages) < 2:
-            return self._next(torch.cat([start, languages, task], dim=1), windows, None)
-        logits, cache = self._next(start, windows, None)
+            return self._vocabulary(decoding.after(torch.cat([start, languages, task], dim=1)))
+        logits = self._vocabulary(decoding.after(start))
         language = languages.gather(1, logits.gather(1, languages).argmax(1, keepdim=True))
-        return self._next(torch.cat([language, task], dim=1), windows, cache)
-
-    def _next(self, tokens: Tensor, windows: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        output = self._decoder(tokens, encoder_hidden_states=windows, cache=cache, use_cache=True)
-        return self._vocabulary(output.last_hidden_state[:, -1]), output.cache
+        return self._vocabulary(decoding.after(torch.cat([language, task], dim=1)))
 
 
 def extend(tokens: list[int], token: int) -> bool:
