@@ -18,7 +18,7 @@ lint: $(VENV)/.installed-dev
 
 # The other benchmarks measure scores or memory, and the docs give their commands.
 bench: $(VENV)/.installed-dev
-	for name in extraction whisper_thinning backbones training commands ingest_ego4d cache_scale report_scale; do \
+	for name in extraction whisper_thinning transcript_wer backbones training commands ingest_ego4d cache_scale report_scale; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 	$(BIN)/python benchmarks/detection.py speed

@@ -41,6 +41,7 @@ from egocache.pipeline.faces import Face, crop_all
 from egocache.pipeline.image_model import ImageModel, ImageSettings
 from egocache.pipeline.media.video import pictures_at
 from egocache.pipeline.stages.clip import Clip, lip_squares
+from egocache.pipeline.stages.landmarks import MIN_CONFIDENCE
 from egocache.pipeline.stages.sixdrepnet import head_squares
 from egocache.support.hardware import fastest_dtype
 
@@ -114,7 +115,8 @@ def measure(data: Path, scratch: Path) -> None:
         pictures = pictures_at(Media(path=str(video)), frames)
         faces = list(map(Face.take, pictures, boxes[["x", "y", "width", "height"]].to_numpy()))
     egocache.extract(data, stages=["landmarks"], settings={"landmarks.min_confidence": 0}, cache=scratch / "places")
-    landmarks = Steps(None, None, np.ones(len(faces), bool), {"values": cached(scratch / "places", "landmarks")})
+    points, confidence = (cached(scratch / "places", "landmarks", column) for column in ("values", "confidence"))
+    landmarks = Steps(None, None, confidence >= MIN_CONFIDENCE, {"values": points})
     lips, heads = lip_squares(faces, landmarks, margin=0.2), head_squares(faces, margin=0.2)
     lip_crops = crop_all(faces, lips, 224, Image.Resampling.BICUBIC)
     with timed() as model_alone:

@@ -11,6 +11,7 @@ from PIL import Image
 from skimage.data import astronaut
 
 import egocache
+from egocache.cache_schema.catalog import read_boxes
 
 UTTERANCE_S, PERIOD_S = 2.3, 4.3
 _FACE_BOX = np.array([178, 68, 94, 110])  # in the portrait
@@ -56,11 +57,12 @@ def generate(folder: Path, seconds: int, height: int) -> None:
 def adopt(folder: Path, video: Path) -> None:
     """The same tables for real footage, with the largest face that is detected as the speaker's."""
     folder.mkdir(parents=True, exist_ok=True)
-    egocache.extract(shutil.copyfile(video, folder / "clip.mp4"), stages=["speakers"], cache=folder / "detected")
-    egocache.export(folder / "detected/tables", cache=folder / "detected")
-    faces = pd.read_csv(folder / "detected/tables/boxes.csv").sort_values(["time", "width"]).groupby("time").last()
+    egocache.extract(shutil.copyfile(video, folder / "clip.mp4"), stages=["faces"], cache=folder / "detected")
+    cache = egocache.open(folder / "detected")
+    found = read_boxes(cache.store, cache.clip("clip.mp4").annotations["faces"])
+    faces = pd.DataFrame(found.xywh, found.time_ms / 1000, _BOX_COLUMNS).sort_values("width").groupby(level=0).last()
     times_s = np.arange(0, faces.index[-1], 1 / 30)
-    write_tables(folder, np.column_stack([np.interp(times_s, faces.index, faces[name]) for name in _BOX_COLUMNS]))
+    write_tables(folder, np.column_stack([np.interp(times_s, faces.index, faces[name]) for name in faces]))
 
 
 def write_tables(folder: Path, boxes: np.ndarray) -> None:
