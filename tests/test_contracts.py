@@ -18,6 +18,7 @@ from egocache.heads.scorer import Scorer
 from egocache.heads.training import set_up
 from egocache.listing import list_plugins
 from egocache.pipeline.graph import STAGES
+from egocache.support.hardware import computing_in
 from egocache.support.registry import name_of
 from egocache.support.settings import as_text
 
@@ -46,12 +47,24 @@ def test_head(head, features):
 
 
 @pytest.mark.parametrize("head", ["egoadapt", "sicnet", "social", "talknet"])
-def test_a_training_step_never_waits_for_its_device(head, features):
+def test_a_training_step_reads_nothing_back_from_its_device(head, features):
     """The meta device has no values, so it refuses whatever would read one back, and any tensor left on the CPU."""
     setup, device = set_up(head, features, small(head), 0, False), torch.device("meta")
     model = Scorer(head, setup.config.settings, setup.recipes).head.to(device)
     model.loss(next(batches(setup.training, 4, device))).backward()
     assert {parameter.grad.device for parameter in model.parameters()} == {device}
+
+
+@pytest.mark.parametrize("head", [head for head in ALL_HEADS if head != "random"], ids=short)
+def test_a_loss_is_nearly_the_same_in_mixed_precision(head, features):
+    setup, device, losses = set_up(head, features, small(head), 0, False), torch.device("cpu"), []
+    model, batch = Scorer(head, setup.config.settings, setup.recipes).head, next(batches(setup.training, 4, device))
+    for dtype in torch.float32, torch.bfloat16:
+        torch.manual_seed(0)
+        with computing_in(device, dtype):
+            losses.append(model.eval().loss(batch))
+    losses[1].backward()
+    assert losses[1].item() == pytest.approx(losses[0].item(), rel=0.05)
 
 
 def test_baselines_that_attend_to_30_s_at_a_time(tmp_path):

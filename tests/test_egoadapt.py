@@ -115,10 +115,8 @@ def test_attention_follows_equation_17():
 @pytest.mark.parametrize("steps", [20, 800], ids=["in products", "too long for them"])
 def test_attention_and_its_gradients_hold_in_bfloat16(steps):
     torch.manual_seed(0)
-    parts, valid = (
-        torch.randn(3, 2, 4, steps, 16, requires_grad=True),
-        torch.arange(steps) < torch.tensor([[steps], [7]]),
-    )
+    parts = torch.randn(3, 3, 4, steps, 16, requires_grad=True)
+    valid = torch.arange(steps) < torch.tensor([[steps], [7], [0]])
     expected = attend(*parts, valid)
     with torch.autocast("cpu", torch.bfloat16):
         found = attend(*parts.bfloat16(), valid).float()

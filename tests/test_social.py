@@ -102,3 +102,12 @@ def test_held_batches_equal_those_read_from_disk(learnable, monkeypatch):
     torch.testing.assert_close(*parts, rtol=0, atol=0)
     monkeypatch.setattr(resident, "_MOST_HOST_BYTES", 1000)
     assert resident.held_if_small(data, torch.device("cpu")) is data
+
+
+def test_held_means_keep_their_precision_after_utterances_with_nothing_to_average(learnable, monkeypatch):
+    data = egocache.open().dataset(["colour"], view=View(pool="mean"), unknown_speakers=True)
+    data = data.subset(sorted(data.examples, key=lambda example: data.read("colour", example).present.any()))
+    assert (data[0].features["colour"].values.dtype, data[-1].features["colour"].values.dtype) == ("float16", "float32")
+    monkeypatch.setattr(resident, "_CHUNK_UTTERANCES", 1)
+    held = resident.held_if_small(data, torch.device("cpu")).batch(list(range(len(data))))
+    assert held["colour"].values.equal(data.collate(list(data))["colour"].values)

@@ -4,7 +4,17 @@ import shutil
 
 import numpy as np
 import pytest
-from support import CHEAP, CHEAP_INPUTS, STAGE_FILES, run_cli, snapshot, write_random_video, write_tables
+from support import (
+    CHEAP,
+    CHEAP_INPUTS,
+    STAGE_FILES,
+    TINY_WHISPER,
+    run_cli,
+    snapshot,
+    write_random_video,
+    write_tables,
+    write_video,
+)
 from tiny_roberta import write_tiny_roberta
 
 import egocache
@@ -170,18 +180,22 @@ def test_a_damaged_upstream_entry_is_repaired_by_the_next_extract(cache):
 
 
 @pytest.mark.parametrize(
-    ("recomputed", "causes"), [("Pass me the blue one.", []), ("Thank you", ["recomputed text differs"])]
+    ("source", "reworded", "damaged"),
+    [("whisper", 0, ["roberta"]), ("whisper", 1, []), ("whisper", 3, ["transcript"]), ("dataset", 1, ["transcript"])],
 )
-def test_recomputed_text_may_differ_as_it_does_between_devices(tmp_path, monkeypatch, recomputed, causes):
-    row = {"clip": "c", "speaker": "a", "start": 0, "end": 1, "text": "Pass me the blue one,"}
-    settings = {"transcript.source": "dataset", "roberta.model": str(write_tiny_roberta(tmp_path / "model"))}
-    egocache.extract(write_tables(tmp_path / "data", [{"clip": "c"}], [row]), stages=["roberta"], settings=settings)
+def test_transcribed_text_may_differ_as_it_does_between_devices(tmp_path, monkeypatch, source, reworded, damaged):
+    media = write_video(tmp_path / "silence.wav", [], [(0, np.zeros(48000))], rate_hz=16000)
+    rows = [{"clip": "c", "speaker": "a", "start": start, "end": start + 1} for start in range(3)]
+    models = {"transcript.model": TINY_WHISPER["whisper.model"], "roberta.model": write_tiny_roberta(tmp_path / "m")}
+    data = write_tables(tmp_path / "data", [{"clip": "c", "media": media}], [row | {"text": "so"} for row in rows])
+    egocache.extract(data, stages=["roberta"], settings=models | {"transcript.source": source})
     as_stored = EntryWriter._as_stored
 
-    def reworded(*arguments):
+    def changed(*arguments):
         rows = as_stored(*arguments)
-        return np.full_like(rows, recomputed) if rows.dtype.hasobject else np.flip(rows)
+        if rows.dtype.hasobject:
+            rows[:reworded] = "well"
+        return -rows if rows.dtype.kind == "f" else rows
 
-    monkeypatch.setattr(EntryWriter, "_as_stored", reworded)
-    found = egocache.verify(recompute=1).damaged
-    assert [each.cause.partition(" by")[0] for each in found[:1]] == causes
+    monkeypatch.setattr(EntryWriter, "_as_stored", changed)
+    assert [each.what for each in egocache.verify(recompute=1).damaged][:1] == damaged

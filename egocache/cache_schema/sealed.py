@@ -178,10 +178,11 @@ def _read_into(rows: Array, path: str, offset_bytes: int) -> None:
     """Plain system calls: a file object would cost as much as copying an utterance."""
     descriptor, rest = os.open(path, os.O_RDONLY), rows.ravel().view(np.uint8).data
     try:
+        os.lseek(descriptor, offset_bytes, os.SEEK_SET)
         while rest:  # one call reads 2 GB at most
-            if not (count := os.preadv(descriptor, [rest[: 1 << 30]], offset_bytes)):
+            if not (count := os.readv(descriptor, [rest[: 1 << 30]])):
                 raise DamagedError(f"{path} is truncated")
-            rest, offset_bytes = rest[count:], offset_bytes + count
+            rest = rest[count:]
     finally:
         os.close(descriptor)
 

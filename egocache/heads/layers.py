@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from egocache.cache_schema.dataset import Stream, UtteranceDataset
 
 _STATISTICS_UTTERANCES = 2000
-_CACHED_LOGITS = 1 << 22  # up to this many stay in a CPU's cache between attention's two products
+_MOST_KEPT_LOGITS = 1 << 22  # plain products keep a layer's logits for the backward pass; the fused kernel keeps none
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def pool_on_frames(values: Tensor, frame: Tensor, valid: Tensor, frame_count: in
     """The mean of the steps that begin in each frame: [batch, steps, dim] to [batch, frames, dim]."""
     # A product, unlike scatter_add, gives the same result on every run on a GPU.
     weights = (frame[:, None] == torch.arange(frame_count, device=frame.device)[:, None]) & valid[:, None]
-    return weights.to(values.dtype) @ values / weights.sum(dim=2, keepdim=True).clamp(min=1)
+    return (weights.to(values.dtype) @ values).to(values.dtype) / weights.sum(dim=2, keepdim=True).clamp(min=1)
 
 
 class Standardise(nn.Module):
@@ -86,11 +86,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor, valid: Tensor) -> Tensor:
     if not (query.is_cpu and query.dtype == torch.bfloat16):
         return nn.functional.scaled_dot_product_attention(query, key, value, valid)
     # A CPU's fused kernel is slower in bfloat16 than in float32, and plain products beat both while they are small.
-    if query.shape[:3].numel() * key.shape[2] > _CACHED_LOGITS:
+    if query.shape[:3].numel() * key.shape[2] > _MOST_KEPT_LOGITS:
         with torch.autocast("cpu", enabled=False):
             return nn.functional.scaled_dot_product_attention(query.float(), key.float(), value.float(), valid)
     logits = (query * query.shape[-1] ** -0.5) @ key.mT
-    return logits.add_(valid.to(logits.dtype).log()).softmax(dim=-1) @ value
+    has_key = valid.any(dim=-1, keepdim=True)  # without one, the fused kernel gives zeros
+    return (logits.add_((valid | ~has_key).to(logits.dtype).log()).softmax(dim=-1) @ value) * has_key
 
 
 class Attention(nn.Module):

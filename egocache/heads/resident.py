@@ -91,7 +91,9 @@ class _Packed:
         shapes, extras = np.concatenate([chunk.shapes for chunk in chunks]), chunks[0].extras
         counts = shapes.prod(axis=1)
         stop = 1 + int(counts.sum())
-        parts = [part.new_empty(stop, *part.shape[1:]) for part in chunks[0].parts]
+        # A pooled view keeps the stored type until it has something to average, so chunks' types can differ.
+        widest = max(chunks, key=lambda chunk: chunk.parts[0].itemsize)
+        parts = [part.new_empty(stop, *part.shape[1:]) for part in widest.parts]
         while chunks:
             pieces = chunks.pop().parts
             start = stop - len(pieces[0])

@@ -138,22 +138,22 @@ def _try_features(
         scratch.add_recipe(recipe)
 
     sampled_s, sampled_work = Counter[str](), Counter[str]()
-    tried_clips, warm = Counter[str](), set[str]()
+    tried_clips = Counter[str]()
     for job in _spread(plan.jobs):
-        if not any(tried_clips[r.key] < _SAMPLE_CLIPS and work[job.clip.id, r.key] for r in job.recipes):
+        busy = [recipe for recipe in job.recipes if work[job.clip.id, recipe.key]]
+        if all(tried_clips[recipe.key] >= _SAMPLE_CLIPS for recipe in busy):
             continue
-        if not warm.issuperset(keys := [recipe.key for recipe in job.recipes]):
+        if cold := [recipe for recipe in busy if not tried_clips[recipe.key]]:
             # A first call may load a model or set up kernels. That happens once, so it must not be scaled.
             with scratch_copy(scratch) as discarded:
-                first_calls = run_job(discarded, worker, _sample(job, stages, scratch, speech_s=0), lambda _: None)
-            loading_s += sum(outcome.seconds for outcome in first_calls)
-            warm.update(keys)
-        sample = _sample(job, stages, scratch, _SAMPLE_SPEECH_S)
+                first_calls = run_job(discarded, worker, _sample(job, cold, stages, scratch, 0), lambda _: None)
+            loading_s += sum(outcome.seconds for outcome in first_calls if outcome.result == "computed")
+        sample = _sample(job, busy, stages, scratch, _SAMPLE_SPEECH_S)
         outcomes = {outcome.stage: outcome for outcome in run_job(scratch, worker, sample, lambda _: None)}
-        for recipe in job.recipes:
+        for recipe in busy:
             if outcomes[recipe.stage].result == "failed":
                 log.warning("%s would fail on clip %s: %s", recipe.stage, job.clip.id, outcomes[recipe.stage].cause)
-            elif outcomes[recipe.stage].result == "computed" and work[job.clip.id, recipe.key]:
+            elif outcomes[recipe.stage].result == "computed":
                 tried_clips[recipe.key] += 1
                 sampled_s[recipe.key] += outcomes[recipe.stage].seconds  # type: ignore[assignment]
                 sampled_work[recipe.key] += _work(stages[recipe.key], recipe, sample, scratch)
@@ -187,13 +187,13 @@ def _spread(jobs: list[Job]) -> list[Job]:
     return [job for offset in range(stride) for job in jobs[offset::stride]]
 
 
-def _sample(job: Job, stages: dict[str, Stage], store: Store, speech_s: float) -> Job:
-    """The job's first utterances: this much speech, and more until every stage has some work."""
-    sample = replace(job, recipes=in_order(job.recipes))
+def _sample(job: Job, recipes: list[Recipe], stages: dict[str, Stage], store: Store, speech_s: float) -> Job:
+    """The job's first utterances: this much speech, and more until each of these recipes has some work."""
+    sample = replace(job, recipes=in_order(recipes))
     count = 0
     while count < len(job.utterances):
         count += 1 + count // 4
         sample = replace(sample, utterances=job.utterances[:count])
-        if sample.speech_s >= speech_s and all(_work(stages[r.key], r, sample, store) for r in job.recipes):
+        if sample.speech_s >= speech_s and all(_work(stages[r.key], r, sample, store) for r in recipes):
             break
     return sample

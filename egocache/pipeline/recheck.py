@@ -1,7 +1,6 @@
 """Recomputes a sample of entries and compares them with the stored ones, which checksums cannot do."""
 
 from difflib import SequenceMatcher
-from statistics import fmean
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from egocache.support.terminal import progress
 # Device and precision are not in the key, so equal means close. 0.05 is about a cosine of 0.999.
 _MEAN_RELATIVE_ERROR = 0.05
 _MASK_DISAGREEMENT = 0.02
-_TEXT_DISAGREEMENT = 0.2  # one token that flips can change the rest of its utterance
+_TEXT_DISAGREEMENT = 0.2  # or one row, as a token that flips can change the rest of its utterance
 
 
 def recheck(cache: Cache, clip_count: int, device: str) -> tuple[int, list[Damage]]:
@@ -47,7 +46,7 @@ def recheck(cache: Cache, clip_count: int, device: str) -> tuple[int, list[Damag
                 paths = [entry_path(store, recipe, job.clip) for store in (cache.store, scratch)]
                 stored, fresh = (_steps(Entry(path, recipe)) for path in paths)
                 compared += 1
-                if cause := _difference(stored, fresh):
+                if cause := _difference(stored, fresh, is_from_media="media" in recipe.reads):
                     mark_damaged(cache.store, paths[0], job.clip.id, cause)
                     mend = cache.extract_command([recipe.name])
                     damage.append(Damage(str(paths[0]), recipe.stage, job.clip.id, cause, mend))
@@ -61,7 +60,7 @@ def _steps(entry: Entry) -> Steps:
     return entry.read(entry.rows_in_order, ["values"])
 
 
-def _difference(stored: Steps, fresh: Steps) -> str | None:
+def _difference(stored: Steps, fresh: Steps, is_from_media: bool) -> str | None:
     if not (np.array_equal(stored.track, fresh.track) and np.array_equal(stored.time_s, fresh.time_s)):
         return "recomputing gives other steps"
     if (stored.present != fresh.present).sum() > _MASK_DISAGREEMENT * len(stored.present):
@@ -70,10 +69,10 @@ def _difference(stored: Steps, fresh: Steps) -> str | None:
     if not both.any():
         return None
     old, new = (steps.columns["values"][both].reshape(both.sum(), -1) for steps in (stored, fresh))
-    if old.dtype.hasobject:
-        pairs = zip(old.flat, new.flat, strict=True)
-        likeness = fmean(1 if a == b else SequenceMatcher(a=a, b=b, autojunk=False).ratio() for a, b in pairs)
-        return f"recomputed text differs by {1 - likeness:.0%}" if 1 - likeness > _TEXT_DISAGREEMENT else None
+    if old.dtype.hasobject and is_from_media:
+        changed = zip(old[old != new], new[old != new], strict=True)
+        rows = sum(1 - SequenceMatcher(a=before, b=after, autojunk=False).ratio() for before, after in changed)
+        return "recomputing gives other text" if rows > max(_TEXT_DISAGREEMENT * old.size, 1) else None
     if old.dtype.kind != "f":
         return None if np.array_equal(old, new) else "recomputing gives other values"
     distance, size = (np.linalg.norm(rows, axis=1).mean() for rows in (old.astype(float) - new, new.astype(float)))

@@ -42,8 +42,9 @@ class EgoAdaptSettings(HeadSettings):
         }
     }
 
-    pool_batches: int = Field(128, ge=1)  # attention's cost is the square of the padded length
-    mixed_precision: bool = True
+    # Attention's cost is the square of the padded length.
+    pool_batches: int = Field(128, ge=1, description=HeadSettings.model_fields["pool_batches"].description)
+    mixed_precision: bool = Field(True, description=HeadSettings.model_fields["mixed_precision"].description)
 
     audio: Annotated[str | None, Input(rate_hz=50)] = "whisper"
     noisy_audio: Annotated[str | None, Input(training_only=True, follows="audio", axes=2)] = "whisper-noisy"

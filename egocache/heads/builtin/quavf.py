@@ -103,7 +103,7 @@ class FaceBranch(nn.Module):
             summary = self.block(windows, None, queries=slice(1))[:, 0]
             level = self.levels((quality[rows, frames] * _QUALITY_LEVELS).long())
             logits.append(self.classifier(torch.cat([summary, level], dim=1)).squeeze(-1))
-        return torch.zeros_like(quality).masked_scatter(wanted, torch.cat(logits))
+        return torch.zeros_like(quality).masked_scatter(wanted, torch.cat(logits).float())
 
 
 class Quavf(Head):

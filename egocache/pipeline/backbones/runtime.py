@@ -45,13 +45,8 @@ class Runtime:
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        with (
-            torch.inference_mode(),
-            computing_in(self.device, self.dtype),
-            torch.backends.cudnn.flags(
-                enabled=True, allow_tf32=self.dtype != torch.float32
-            ),  # float32 must mean float32
-        ):
+        kernels = torch.backends.cudnn.flags(enabled=True, allow_tf32=self.dtype != torch.float32)
+        with torch.inference_mode(), computing_in(self.device, self.dtype), kernels:
             yield
 
     def upload(self, values: Array | Tensor) -> Tensor:
