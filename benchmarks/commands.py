@@ -4,6 +4,7 @@ import shlex
 import tempfile
 from pathlib import Path
 
+from simulation.measuring import CLIP, RESNET, ROBERTA, WHISPER, can_download, hardware
 from simulation.processes import run_command, run_python
 
 from egocache.demo import SAMPLE
@@ -16,7 +17,7 @@ COMMANDS = [
     "ingest SAMPLE",
     "extract --for egoadapt --set pose=landmark-pose --dry-run",
     "extract --for egoadapt --set pose=landmark-pose",
-    "extract --for egoadapt --set pose=landmark-pose",
+    "extract --for egoadapt --set pose=landmark-pose  # nothing to do",
     "extract --for sicnet --set face=clip-face",
     "status",
     "verify",
@@ -44,10 +45,14 @@ CALLS = [
 
 
 def main() -> None:
+    if not all(map(can_download, (WHISPER, CLIP, ROBERTA, RESNET))):
+        print("Skipped: the commands need the default models, which cannot be downloaded.")
+        return
+    print(hardware())
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name)).joinpath("sweep.yaml").write_text(SWEEP)
         for command in COMMANDS:
-            words = [{"SAMPLE": SAMPLE, "VIDEO": VIDEO}.get(word, word) for word in shlex.split(command)]
+            words = [{"SAMPLE": SAMPLE, "VIDEO": VIDEO}.get(word, word) for word in shlex.split(command, comments=True)]
             print(f"{command:70} {run_command(*words, folder=folder)}", flush=True)
         for call in CALLS:
             print(f"{call:70} {run_python('-c', f'import egocache; {call}', folder=folder)}", flush=True)

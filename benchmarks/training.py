@@ -138,11 +138,14 @@ def time_epochs(path: Path) -> None:
     for name, changes in EPOCHS.items():
         run = egocache.train_head("egoadapt", out=path.with_name(name), settings=settings | changes, cache=path)
         seconds = json.loads(Path(run.run, "metrics.jsonl").read_text())["seconds"]
-        print(
-            f"  An epoch, {name}: {seconds:.1f} s, {usual_s / seconds:.1f}x; {uncached_s / seconds:.0f}x the backbones"
-        )
+        ratios = f"{usual_s / seconds:.1f}x as fast, or {uncached_s / seconds:.0f}x if that ran the backbones"
+        print(f"  An epoch, {name}: {seconds:.1f} s, {ratios}")
     sources = {"held": held_if_small(setup.training, DEVICE), "read from the cache": setup.training}
-    ways = {name: partial(batches, data, 16, DEVICE, np.random.default_rng(0)) for name, data in sources.items()}
+    size, pool_batches = (setup.config.settings[name] for name in ("batch_size", "pool_batches"))
+    ways = {
+        name: partial(batches, data, size, DEVICE, np.random.default_rng(0), pool_batches)
+        for name, data in sources.items()
+    }
     for name, seconds in seconds_of(ways, rounds=2).items():
         print(f"  Its batches alone, {name}: {seconds:.2f} s", flush=True)
 

@@ -11,7 +11,7 @@ import jiwer
 import pandas as pd
 import torch
 import transformers
-from simulation.measuring import BATCH, DEVICE, SHARED, WHISPER, Time, timed, warm_up
+from simulation.measuring import BATCH, DEVICE, SHARED, WHISPER, can_download, hardware, timed, warm_up
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 import egocache
@@ -44,13 +44,12 @@ def stock_texts(model: str, speech: Path, turns: pd.DataFrame, batch_size: int) 
     return texts
 
 
-def report(name: str, turns: pd.DataFrame, texts: list[str], taken: Time) -> None:
-    result = jiwer.process_words([normalise(text) for text in turns.text], [normalise(text) for text in texts])
+def errors(spoken: pd.Series, texts: list[str]) -> str:
+    result = jiwer.process_words([normalise(text) for text in spoken], [normalise(text) for text in texts])
     words = result.hits + result.substitutions + result.deletions
-    print(
-        f"{name}: WER {100 * result.wer:.1f}% of {words} words in {len(turns)} turns ({result.substitutions} wrong, "
-        f"{result.deletions} missed, {result.insertions} added), {texts.count('')} empty, {taken}",
-        flush=True,
+    return (
+        f"WER {100 * result.wer:.1f}% of {words} words in {len(texts)} turns ({result.substitutions} wrong, "
+        f"{result.deletions} missed, {result.insertions} added), {texts.count('')} empty"
     )
 
 
@@ -60,25 +59,27 @@ def main() -> None:
     parser.add_argument("--model", default=WHISPER)
     parser.add_argument("--batch", type=int, default=BATCH, help="of the stock calls")
     options = parser.parse_args()
-    if not options.speech.is_dir():
-        print(f"Skipped: {options.speech} is absent.")
+    if not (options.speech.is_dir() and (options.model != WHISPER or can_download(WHISPER))):
+        print(f"Skipped: this needs {options.speech} and Whisper's trained weights.")
         return
+    print(hardware())
     warm_up()
     with tempfile.TemporaryDirectory() as name:
         folder, cache = Path(name), Path(name) / "cache"
         write_tables(options.speech, folder)
         egocache.ingest(folder, cache=cache)
         turns = egocache.open(cache).utterances
+        with timed() as usual:
+            stock = stock_texts(options.model, options.speech, turns, options.batch)
+        print(f"stock, float32, batches of {options.batch}: {usual}; {errors(turns.text, stock)}", flush=True)
         for variant in VARIANTS:
             settings = {f"transcript.{key}": value for key, value in {"model": options.model, **variant}.items()}
             with timed() as taken:
                 egocache.extract(stages=["transcript"], settings=settings, cache=cache)
             opened = egocache.open(cache)
             texts = [opened.read("transcript", utterance).values[0] for utterance in turns.id]
-            report(f"transcript, {variant}", turns, texts, taken)
-    with timed() as taken:
-        texts = stock_texts(options.model, options.speech, turns, options.batch)
-    report(f"stock transformers, float32, batches of {options.batch}", turns, texts, taken)
+            same = sum(normalise(ours) == normalise(theirs) for ours, theirs in zip(texts, stock, strict=True))
+            print(f"{variant}: {taken.against(usual)}; {errors(turns.text, texts)}; {same} as stock's", flush=True)
 
 
 if __name__ == "__main__":

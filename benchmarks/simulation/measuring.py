@@ -94,19 +94,23 @@ def stock_whisper_steps(model: str, waveforms: list[np.ndarray]) -> list[np.ndar
     return [steps[: -(-len(waveform) // 320)] for steps, waveform in zip(windows, waveforms, strict=True)]
 
 
+def can_download(name: str) -> bool:
+    try:
+        hub_file(name, _MODELS[name][0])
+    except InputError:
+        return False
+    return True
+
+
 def published_or_seeded(name: str, scratch: Path) -> str:
     """The model's name or, if it cannot be downloaded, a folder with seeded weights of the same shapes."""
-    filename, save_seeded = _MODELS[name]
-    try:
-        hub_file(name, filename)
-    except InputError:
-        print(f"{name} cannot be downloaded. Its weights are seeded: times hold, and agreement says little.")
-        folder = scratch / name
-        folder.mkdir(parents=True)
-        torch.manual_seed(0)
-        save_seeded(folder)
-        return str(folder)
-    return name
+    if can_download(name):
+        return name
+    print(f"{name} cannot be downloaded. Its weights are seeded: times hold, and agreement says little.")
+    (folder := scratch / name).mkdir(parents=True)
+    torch.manual_seed(0)
+    _MODELS[name][1](folder)
+    return str(folder)
 
 
 def new_pose_model() -> SixDRepNet:

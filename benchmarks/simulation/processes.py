@@ -1,5 +1,6 @@
 """The time and peak memory of a command, in a new process, as a user meets it."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,8 @@ def run_python(*arguments: object, folder: Path) -> Cost:
     with tempfile.TemporaryFile("w+") as errors:
         started_s, peak_bytes = time.perf_counter(), 0
         command = [sys.executable, *map(str, arguments)]
-        process = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=errors)
+        environment = os.environ | {"EGOCACHE_CACHE": str(folder / "cache")}  # never the user's own
+        process = psutil.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=errors)
         while process.poll() is None:
             peak_bytes = max(peak_bytes, process.memory_info().rss)
             time.sleep(_POLL_S)
