@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -32,6 +32,7 @@ class Body(ParticipantStage):
     file_settings = ("model",)
     reads = ("media", "framing", "spans", "faces", "bodies")
     needs_picture = True
+    batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 8, "cuda": 256}  # more would not fit a CPU's cache
 
     class Settings(ImageSettings, ParticipantSettings):
         model: str = Field("timm/resnet18.a1_in1k", description="A Hub name or a local folder")
