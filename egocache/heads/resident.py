@@ -15,7 +15,7 @@ from egocache.support.hardware import upload
 
 _CHUNK_UTTERANCES = 32
 _SAMPLED_UTTERANCES = 200
-_FREE_MEMORY_SHARE = 0.4  # on a GPU, joining the chunks needs as much again for a moment
+_FREE_MEMORY_SHARE = 0.4  # joining the chunks needs as much again, for a moment
 _MOST_HOST_BYTES = 2 << 30  # a job's memory limit is often far below the machine's
 
 
@@ -86,23 +86,12 @@ class _Packed:
         return cls([part.to(device) for part in parts], list(stream.extras), shapes)
 
     @classmethod
-    def joined(cls, chunks: list["_Packed"]) -> "_Packed":
-        """Empties `chunks` as it copies them, so that the host never holds the steps twice."""
-        shapes, extras = np.concatenate([chunk.shapes for chunk in chunks]), chunks[0].extras
+    def joined(cls, chunks: Sequence["_Packed"]) -> "_Packed":
+        columns = zip(*(chunk.parts for chunk in chunks), strict=True)
+        parts = [torch.cat([pieces[0].new_zeros(1, *pieces[0].shape[1:]), *pieces]) for pieces in columns]
+        shapes = np.concatenate([chunk.shapes for chunk in chunks])
         counts = shapes.prod(axis=1)
-        stop = 1 + int(counts.sum())
-        # A pooled view keeps the stored type until it has something to average, so chunks' types can differ.
-        widest = max(chunks, key=lambda chunk: chunk.parts[0].itemsize)
-        parts = [part.new_empty(stop, *part.shape[1:]) for part in widest.parts]
-        while chunks:
-            pieces = chunks.pop().parts
-            start = stop - len(pieces[0])
-            for part, piece in zip(parts, pieces, strict=True):
-                part[start:stop] = piece
-            stop = start
-        for part in parts:
-            part[0] = 0
-        return cls(parts, extras, shapes, 1 + counts.cumsum() - counts)
+        return cls(parts, chunks[0].extras, shapes, 1 + counts.cumsum() - counts)
 
     def take(self, rows: Sequence[int]) -> Stream:
         assert self.starts is not None
