@@ -16,14 +16,14 @@ import numpy as np
 from scipy import signal
 
 ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT / "tests/helpers"))
 
 from support import SHARED, write_tables, write_video  # noqa: E402
 
 import egocache  # noqa: E402
 from egocache.cache_schema.clip import Media  # noqa: E402
 from egocache.display import show  # noqa: E402
-from egocache.pipeline import noise  # noqa: E402
+from egocache.pipeline.media import noise  # noqa: E402
 from egocache.pipeline.media.audio import sounds_at  # noqa: E402
 
 FACE_STAGE = str(Path(__file__).parent / "simulation/simulated_face.py")

@@ -25,15 +25,15 @@ from simulation.measuring import (
 )
 from skimage.data import astronaut
 
-from egocache.pipeline.backbones.context_tokens import Context, ContextTokenizer
+from egocache.pipeline.backbones.image_model import ImageModel
 from egocache.pipeline.backbones.magface import FaceEmbedder, IResNet
-from egocache.pipeline.backbones.roberta import RobertaEncoder
+from egocache.pipeline.backbones.roberta.context_tokens import Context, ContextTokenizer
+from egocache.pipeline.backbones.roberta.encoder import RobertaEncoder
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
-from egocache.pipeline.image_model import ImageModel
-from egocache.pipeline.stages.body import Body
-from egocache.pipeline.stages.magface import MagFace
-from egocache.pipeline.stages.roberta import Roberta
-from egocache.pipeline.weights import hub_file
+from egocache.pipeline.backbones.weights import hub_file
+from egocache.pipeline.builtin.body import Body
+from egocache.pipeline.builtin.magface import MagFace
+from egocache.pipeline.builtin.roberta import Roberta
 from egocache.support.hardware import fastest_dtype
 
 

@@ -16,7 +16,7 @@ import egocache
 from egocache.cache_schema.coverage import entry_path
 from egocache.cache_schema.entry import EntryWriter
 from egocache.cache_schema.recipe import in_order
-from egocache.pipeline.graph import resolve
+from egocache.pipeline.extraction.graph import resolve
 
 CLIPS = 572
 UTTERANCES_PER_CLIP = 75

@@ -36,13 +36,13 @@ from torchvision import transforms
 
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
+from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings
 from egocache.pipeline.backbones.runtime import Runtime
+from egocache.pipeline.builtin.clip import Clip, lip_squares
+from egocache.pipeline.builtin.landmarks import MIN_CONFIDENCE
+from egocache.pipeline.builtin.sixdrepnet import head_squares
 from egocache.pipeline.faces import Face, crop_all
-from egocache.pipeline.image_model import ImageModel, ImageSettings
 from egocache.pipeline.media.video import pictures_at
-from egocache.pipeline.stages.clip import Clip, lip_squares
-from egocache.pipeline.stages.landmarks import MIN_CONFIDENCE
-from egocache.pipeline.stages.sixdrepnet import head_squares
 from egocache.support.hardware import fastest_dtype
 
 INPUTS = ["1080p-13s", "1080p-60s", "1440p-60s", *SHARED.glob("video/windy_selfie_rotated.mp4")]

@@ -22,7 +22,7 @@ from egocache.cache_schema.entry import EntryWriter, Steps
 from egocache.cache_schema.recipe import in_order
 from egocache.cache_schema.store import Store
 from egocache.cache_schema.timing import frames_of
-from egocache.pipeline.graph import resolve
+from egocache.pipeline.extraction.graph import resolve
 
 TRAIN_CLIPS, VAL_CLIPS = 4, 50
 PEOPLE = ["1", "2", "3"]

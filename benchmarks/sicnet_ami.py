@@ -15,10 +15,10 @@ from scipy.optimize import minimize
 import egocache
 from egocache.cache_schema.dataset import select
 from egocache.cache_schema.seen import tuning_groups
-from egocache.heads.metrics import map_interval, mean_average_precision
-from egocache.heads.run import Run
-from egocache.heads.scored import Scored
-from egocache.pipeline.dialogue import Age, Dialogue, Role
+from egocache.heads.runs.run import Run
+from egocache.heads.scoring.metrics import map_interval, mean_average_precision
+from egocache.heads.scoring.scored_split import Scored
+from egocache.pipeline.backbones.roberta.dialogue import Age, Dialogue, Role
 
 # Each row's settings: those of `finetune roberta`, or those of the frozen stage.
 FINE_TUNED = {

@@ -12,9 +12,9 @@ import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 import egocache
-from egocache.heads.metrics import calibration_error, map_interval, mean_average_precision
-from egocache.heads.run import Run
-from egocache.heads.scored import Scored
+from egocache.heads.runs.run import Run
+from egocache.heads.scoring.metrics import calibration_error, map_interval, mean_average_precision
+from egocache.heads.scoring.scored_split import Scored
 
 GAZE = Path(__file__).parents[1] / "examples/gaze.py"
 SEEDS = 0, 1, 2

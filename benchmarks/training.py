@@ -25,9 +25,9 @@ from egocache.cache_schema.recipe import in_order
 from egocache.cache_schema.timing import frames_of
 from egocache.heads.batching import batches, bucket
 from egocache.heads.resident import held_if_small
-from egocache.heads.scorer import Scorer
-from egocache.heads.training import Setup, set_up
-from egocache.pipeline.graph import resolve
+from egocache.heads.runs.scorer import Scorer
+from egocache.heads.training.train import Setup, set_up
+from egocache.pipeline.extraction.graph import resolve
 
 UTTERANCES_PER_CLIP = 70
 STAGES = ["whisper", "whisper-noisy", "clip", "landmark-pose"]

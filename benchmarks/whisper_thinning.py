@@ -27,9 +27,9 @@ from simulation.measuring import (
 import egocache
 from egocache.cache_schema.dataset import UtteranceDataset
 from egocache.demo import SAMPLE
-from egocache.heads.metrics import accuracy, mean_average_precision
-from egocache.heads.run import Run
-from egocache.pipeline import noise
+from egocache.heads.runs.run import Run
+from egocache.heads.scoring.metrics import accuracy, mean_average_precision
+from egocache.pipeline.media import noise
 
 MEETINGS = "EN2003a", "EN2004a", "EN2006a", "ES2003a"
 VIDEOS = "his_girl_friday.mp4", "white_house_statement.mp4", "windy_selfie_rotated.mp4", "grid_bbaf2n.mpg"

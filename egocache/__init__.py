@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from egocache.workflows import *  # noqa: F403
+    from egocache.api import *  # noqa: F403
 
 # By default torch's idle threads spin 30 times as long, on cores that decoding needs. It reads this when imported.
 if "OMP_WAIT_POLICY" not in os.environ:
@@ -15,9 +15,9 @@ if "OMP_WAIT_POLICY" not in os.environ:
 def __getattr__(name: str) -> object:
     """The API loads on first use, so that `egocache --help` waits for none of it."""
     if name == "__all__" or (not name.startswith("_") and name in __dir__()):
-        return getattr(import_module("egocache.workflows"), name)
+        return getattr(import_module("egocache.api"), name)
     raise AttributeError(f"module 'egocache' has no attribute '{name}'")
 
 
 def __dir__() -> list[str]:
-    return import_module("egocache.workflows").__all__
+    return import_module("egocache.api").__all__

@@ -250,7 +250,7 @@ def list_plugins(
     name: Annotated[str | None, typer.Argument(help="One stage or head, or its file.")] = None, as_json: Json = False
 ) -> None:
     """Show the stages and heads, with their inputs and settings."""
-    from egocache.listing import list_plugins
+    from egocache.api.listing import list_plugins
 
     _finish(list_plugins(name), as_json)
 

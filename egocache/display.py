@@ -8,21 +8,21 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from egocache.cache_schema.status import describe_dataset
+from egocache.cache_schema.upkeep.status import describe_dataset
 from egocache.support.settings import command
 from egocache.support.terminal import some
 
 if TYPE_CHECKING:
-    from egocache.cache_schema.garbage import GarbageReport
-    from egocache.cache_schema.status import Status
+    from egocache.api.runs import Trained
+    from egocache.api.upkeep import Verification
+    from egocache.cache_schema.upkeep.garbage import GarbageReport
+    from egocache.cache_schema.upkeep.status import Status
     from egocache.demo import DemoReport
-    from egocache.heads.evaluation import Evaluation
-    from egocache.heads.submission import Submission
-    from egocache.heads.sweep import Sweep
-    from egocache.pipeline.estimate import Estimate
-    from egocache.pipeline.extract import ExtractReport
-    from egocache.workflows.runs import Trained
-    from egocache.workflows.upkeep import Verification
+    from egocache.heads.scoring.evaluation import Evaluation
+    from egocache.heads.scoring.submission import Submission
+    from egocache.heads.training.sweep import Sweep
+    from egocache.pipeline.extraction.estimate import Estimate
+    from egocache.pipeline.extraction.extract import ExtractReport
 
 
 def show(result: Any) -> None:
@@ -106,7 +106,7 @@ def _submission(result: "Submission") -> None:
 
 
 def _sweep(result: "Sweep") -> None:
-    from egocache.heads.sweep import HEADER
+    from egocache.heads.training.sweep import HEADER
 
     _table(HEADER, (row.cells() for row in result.rows))
     print(f"Mean ± standard deviation, per utterance of known speakers. Runs, CSV and Markdown are in {result.out}.")

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import CHEAP_INPUTS, run_cli, run_json, stage_options
 
-from egocache.heads.run import Run
+from egocache.heads.runs.run import Run
 from egocache.support.settings import as_options, parse_assignments
 
 

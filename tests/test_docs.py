@@ -1,7 +1,7 @@
 """The manual's examples. Python blocks are run, and command lines and sweep files are checked against the real ones.
 
 A page's Python blocks run in order and share their variables, beside a small synthetic `egocache-demo`. A block whose
-first line is `# name.py` is saved as that file instead. tests/test_plugins.py runs the Python files in examples/.
+first line is `# name.py` is saved as that file instead. tests/api/test_plugins.py runs the Python files in examples/.
 """
 
 import itertools
@@ -16,16 +16,16 @@ import numpy as np
 import pytest
 import typer.main
 from markdown_it import MarkdownIt
+from support import ROOT
 
 import egocache
 from egocache.cli import app
 from egocache.demo import HEAD
 from egocache.heads.head import HEADS
-from egocache.heads.sweep import SweepFile
-from egocache.pipeline.graph import STAGES
+from egocache.heads.training.sweep import SweepFile
+from egocache.pipeline.extraction.graph import STAGES
 from egocache.support.settings import parse_assignments, read_settings
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 DEMO_STAGES = ["whisper", "clip", "landmarks", "landmark-pose"]
 

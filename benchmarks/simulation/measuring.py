@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.processors import RobertaProcessing
 
-from egocache.pipeline.weights import hub_file
+from egocache.pipeline.backbones.weights import hub_file
 from egocache.support.errors import InputError
 from egocache.support.files import write_json
 from egocache.support.hardware import choose_device, fastest_dtype

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from egocache import workflows
+from egocache import api
 from egocache.support.digests import visible_files
 from egocache.support.errors import EgocacheError, InputError
 from egocache.support.terminal import log
 
 if TYPE_CHECKING:
-    from egocache.heads.evaluation import Evaluation
+    from egocache.heads.scoring.evaluation import Evaluation
 
 SAMPLE = Path(__file__).parent / "sample"
 
@@ -36,7 +36,7 @@ class DemoReport:
 
 def run_demo(out: Path, device: str = "auto") -> DemoReport:
     """Leaves `data`, `cache`, `run` and `report.html` in `out`. Running it again carries on from where it stopped."""
-    from egocache.heads.run import Run
+    from egocache.heads.runs.run import Run
     from egocache.reporting import write_report
 
     data, cache = out / "data", out / "cache"
@@ -45,16 +45,16 @@ def run_demo(out: Path, device: str = "auto") -> DemoReport:
     shutil.copytree(SAMPLE, data, dirs_exist_ok=True, copy_function=shutil.copyfile)
 
     log.info("Extracting features from the synthetic sample, with quick settings: %s", QUICK)
-    report = workflows.extract(data, needed_by="egoadapt", settings={**QUICK, **HEAD}, cache=cache, device=device)
+    report = api.extract(data, needed_by="egoadapt", settings={**QUICK, **HEAD}, cache=cache, device=device)
     if report.failed:
         raise EgocacheError(f"The sample could not be extracted: {report.failures[0]['cause']}")
     heads = {}
     for name, (folder, settings) in _HEADS.items():
-        trained = workflows.train_head("egoadapt", out=out / folder, settings=settings, cache=cache, device=device)
+        trained = api.train_head("egoadapt", out=out / folder, settings=settings, cache=cache, device=device)
         assert trained.val
         heads[name] = trained.val
     runs = [Run(evaluation.run) for evaluation in heads.values()]
-    page = write_report(workflows.open(cache), runs, out / "report.html", True, "val", device, caveat=_CAVEAT)
+    page = write_report(api.open(cache), runs, out / "report.html", True, "val", device, caveat=_CAVEAT)
     return DemoReport(synthetic=True, cache=str(cache), heads=heads, report=page.path)
 
 

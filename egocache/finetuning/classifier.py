@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from egocache.finetuning.settings import FineTuneSettings
-from egocache.pipeline.backbones.context_tokens import Context, ContextTokenizer
-from egocache.pipeline.backbones.roberta import RobertaEncoder
-from egocache.pipeline.dialogue import TURN_TYPES, Age, Role
-from egocache.pipeline.finetuned import CONFIG_KEY, FineTuning
-from egocache.pipeline.stages.roberta import Roberta
+from egocache.pipeline.backbones.roberta.context_tokens import Context, ContextTokenizer
+from egocache.pipeline.backbones.roberta.dialogue import TURN_TYPES, Age, Role
+from egocache.pipeline.backbones.roberta.encoder import RobertaEncoder
+from egocache.pipeline.backbones.roberta.finetuned import CONFIG_KEY, FineTuning
+from egocache.pipeline.builtin.roberta import Roberta
 from egocache.support.files import write_atomically, write_json
 
 

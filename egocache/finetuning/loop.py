@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from egocache.finetuning.classifier import Classifier
 from egocache.finetuning.settings import FineTuneSettings
 from egocache.heads.batching import bucket
-from egocache.heads.checkpoint import Checkpoint, Record
-from egocache.heads.selection import best_record, judge
-from egocache.pipeline.backbones.context_tokens import Context
+from egocache.heads.training.checkpoint import Checkpoint, Record
+from egocache.heads.training.selection import best_record, judge
+from egocache.pipeline.backbones.roberta.context_tokens import Context
 from egocache.support.errors import EgocacheError
 from egocache.support.hardware import computing_in, training_dtype, upload
 from egocache.support.terminal import log, progress

@@ -17,14 +17,14 @@ from egocache.finetuning import FineTuned
 from egocache.finetuning.classifier import Classifier
 from egocache.finetuning.loop import Rows, Trainer
 from egocache.finetuning.settings import FineTuneSettings
-from egocache.heads.selection import best_record
-from egocache.pipeline.backbones.context_tokens import ContextTokenizer
-from egocache.pipeline.dialogue import Dialogue
-from egocache.pipeline.extract import extract
-from egocache.pipeline.finetuned import FineTuning
-from egocache.pipeline.graph import resolve
-from egocache.pipeline.stages.roberta import Roberta, RobertaSettings
-from egocache.pipeline.stages.transcript import Transcript
+from egocache.heads.training.selection import best_record
+from egocache.pipeline.backbones.roberta.context_tokens import ContextTokenizer
+from egocache.pipeline.backbones.roberta.dialogue import Dialogue
+from egocache.pipeline.backbones.roberta.finetuned import FineTuning
+from egocache.pipeline.builtin.roberta import Roberta, RobertaSettings
+from egocache.pipeline.builtin.transcript import Transcript
+from egocache.pipeline.extraction.extract import extract
+from egocache.pipeline.extraction.graph import resolve
 from egocache.support.digests import digest_json, remembered_digest
 from egocache.support.errors import InputError, NotExtractedError
 from egocache.support.files import write_json

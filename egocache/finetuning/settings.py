@@ -6,9 +6,9 @@ from typing import Any, Literal, Self
 import pydantic
 from pydantic import Field
 
-from egocache.pipeline.dialogue import ContextSettings
+from egocache.pipeline.backbones.roberta.dialogue import ContextSettings
+from egocache.pipeline.builtin.roberta import ROBERTA
 from egocache.pipeline.stage import Precision
-from egocache.pipeline.stages.roberta import ROBERTA
 
 # Section 3.1.2 gives the epochs alone; the rate and the dropout are usual ones for RoBERTa.
 _PAPER = {"layers": 12, "speakers": False, "epochs": 5, "learning_rate": 2e-5, "dropout": 0.1, "word_dropout": 0}

@@ -13,7 +13,7 @@ from egocache.cache_schema.dataset import Batch, UtteranceDataset, select
 from egocache.cache_schema.turns import TURNS
 from egocache.heads.head import Head, dataset_for
 from egocache.heads.inputs import find_recipes, settings_for
-from egocache.heads.scorer import Scorer
+from egocache.heads.runs.scorer import Scorer
 from egocache.support.errors import EgocacheError
 from egocache.support.terminal import some
 

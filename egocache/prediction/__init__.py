@@ -14,10 +14,10 @@ from egocache.cache_schema.dataset import Example
 from egocache.cache_schema.recipe import in_order
 from egocache.cache_schema.store import Store
 from egocache.heads.head import dataset_for
-from egocache.heads.run import Run
-from egocache.heads.scorer import Scorer
-from egocache.pipeline.extract import extract
-from egocache.pipeline.ingest import ingest
+from egocache.heads.runs.run import Run
+from egocache.heads.runs.scorer import Scorer
+from egocache.pipeline.extraction.extract import extract
+from egocache.pipeline.sources.ingest import ingest
 from egocache.pipeline.sources.videos import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from egocache.prediction import rendering
 from egocache.prediction.annotator import Annotator

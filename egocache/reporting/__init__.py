@@ -11,8 +11,8 @@ import jinja2
 from rich.filesize import decimal
 
 from egocache.cache_schema.cache import Cache
-from egocache.cache_schema.status import status
-from egocache.heads.run import Run
+from egocache.cache_schema.upkeep.status import status
+from egocache.heads.runs.run import Run
 from egocache.reporting.browser import Browser
 from egocache.reporting.runs import RunView, charts_of, differing_settings
 from egocache.support.errors import InputError

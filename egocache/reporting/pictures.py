@@ -16,11 +16,11 @@ from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.timing import GRID_HZ, frame_at, frames_of
-from egocache.pipeline.face_pass import take_face
+from egocache.pipeline.builtin.clip import Clip as LipStage
+from egocache.pipeline.builtin.clip import lip_squares
+from egocache.pipeline.extraction.face_pass import take_face
 from egocache.pipeline.faces import Face, squares_around
 from egocache.pipeline.media.video import pictures_at
-from egocache.pipeline.stages.clip import Clip as LipStage
-from egocache.pipeline.stages.clip import lip_squares
 from egocache.reporting.overlay import draw_pose
 
 _SHOWN_PX = 144

@@ -12,10 +12,10 @@ import numpy.typing as npt
 
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.dataset import Example
-from egocache.heads.metrics import accuracy, calibration_error, map_interval, mean_average_precision
-from egocache.heads.robustness import Point, Robustness, measure_robustness
-from egocache.heads.run import Run
-from egocache.heads.scored import Scored
+from egocache.heads.runs.run import Run
+from egocache.heads.scoring.metrics import accuracy, calibration_error, map_interval, mean_average_precision
+from egocache.heads.scoring.robustness import Point, Robustness, measure_robustness
+from egocache.heads.scoring.scored_split import Scored
 from egocache.reporting.charts import Chart, Line, calibration, precision_recall
 from egocache.support.errors import InputError
 from egocache.support.terminal import log

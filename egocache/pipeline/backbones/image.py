@@ -16,7 +16,7 @@ from egocache.pipeline.backbones.runtime import Runtime, to_numpy
 from egocache.pipeline.faces import Face, Floats
 
 if TYPE_CHECKING:
-    from egocache.pipeline.image_model import ImageModel
+    from egocache.pipeline.backbones.image_model import ImageModel
 
 
 class ImageEncoder:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from egocache.pipeline.bundled import vad_files
+from egocache.pipeline.backbones.bundled import vad_files
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform
 
 STEP_SAMPLES = 512

@@ -20,10 +20,10 @@ from egocache.pipeline.backbones.mtcnn import LandmarkFinder
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.detection.evidence import LipMotion
 from egocache.pipeline.detection.speech import STEP_S
-from egocache.pipeline.detection.stage import OnTime
 from egocache.pipeline.faces import Face, crop_all
 from egocache.pipeline.media.aspect import stretch_of, stretched
 from egocache.pipeline.media.video import pictures_at
+from egocache.pipeline.stage.detection import OnTime
 from egocache.support.prefetch import prefetched
 
 _STRIDE = 2  # frames: 15 Hz is three samples to a syllable

@@ -10,7 +10,7 @@ from egocache.cache_schema.entry import Entry, Steps
 from egocache.cache_schema.recipe import Column, Facet, Tracks
 from egocache.cache_schema.seen import Seen
 from egocache.cache_schema.timing import GRID_HZ
-from egocache.pipeline.clip_data import ClipData
+from egocache.pipeline.stage.clip_data import ClipData
 from egocache.support.settings import Settings
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from egocache.cache_schema.annotations import Boxes
 from egocache.cache_schema.timing import GRID_HZ, frames_of
-from egocache.pipeline.clip_data import ClipData
+from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.face import FaceSettings, FaceStage, Frames, Sightings
 
 

@@ -1,0 +1,29 @@
+"""The Python API: one function per command. Each imports what it needs, so that none waits for the others."""
+
+from egocache.api.features import dry_run, export, extract, import_features, ingest
+from egocache.api.opening import open
+from egocache.api.results import predict, report
+from egocache.api.runs import evaluate, finetune, submit, sweep, train_head
+from egocache.api.upkeep import gc, status, use, verify
+from egocache.cache_schema.views import View
+
+__all__ = [
+    "View",
+    "dry_run",
+    "evaluate",
+    "export",
+    "extract",
+    "finetune",
+    "gc",
+    "import_features",
+    "ingest",
+    "open",
+    "predict",
+    "report",
+    "status",
+    "submit",
+    "sweep",
+    "train_head",
+    "use",
+    "verify",
+]

@@ -1,0 +1,120 @@
+"""Getting datasets and features into a cache, and out again."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from egocache.api.opening import Location, Values, cache_path, open
+from egocache.api.requests import for_detection, recipes_for
+from egocache.cache_schema.store import Store
+from egocache.support.cluster import Cluster
+from egocache.support.errors import InputError
+from egocache.support.terminal import Described, log
+
+if TYPE_CHECKING:
+    from egocache.exchange.importing import ImportReport
+    from egocache.pipeline.extraction.estimate import Estimate
+    from egocache.pipeline.extraction.extract import ExtractReport
+    from egocache.pipeline.sources.ingest import IngestReport
+
+
+def ingest(*paths: Location, cache: Location | None = None, replace: bool = False) -> "IngestReport":
+    """Register Ego4D downloads, folders of tables, or plain videos. On any error the catalog stays as it was.
+
+    With `replace`, a clip may take the place of a different one with the same id from another dataset.
+    """
+    from egocache.pipeline.sources.ingest import ingest
+
+    return ingest(Store(cache_path(cache)), [Path(path) for path in paths], replace)
+
+
+def extract(
+    path: Location | None = None,
+    *,
+    stages: Sequence[str] = (),
+    needed_by: Location | None = None,
+    settings: Values | None = None,
+    float32: bool = False,
+    splits: Sequence[str] = (),
+    cache: Location | None = None,
+    device: str = "auto",
+    workers: int | None = None,
+    scheduler: str | None = None,
+    wait_s: float = 10,
+) -> "ExtractReport":
+    """Compute what is missing, upstream stages included, after ingesting `path` if it is given.
+
+    Where a clip lacks the boxes or utterances that these stages read, they are detected first.
+
+    Args:
+        stages: names, `name@key` for recipes that the cache has, or paths of Python files.
+        needed_by: a head, for its inputs, or a run's folder, for the very recipes that it was trained on.
+        settings: `STAGE.KEY` for stages, and plain keys for the head.
+        float32: no mixed precision, in any stage.
+        splits: only these splits' clips.
+        workers: start a local Dask cluster of this many processes.
+        scheduler: join a Dask cluster, waiting up to `wait_s` for its first worker.
+    """
+    from egocache.pipeline.extraction.extract import extract
+
+    cluster = Cluster.requested(workers, scheduler, wait_s)
+    store = Store(cache_path(cache))
+    if path:
+        log.info("%s", ingest(path, cache=store.root).describe())
+    store.state()
+    recipes = recipes_for(store, store, stages, needed_by, settings or {}, float32)
+    return extract(store, recipes, splits, device, cluster, for_detection(settings or {}))
+
+
+def dry_run(
+    path: Location | None = None,
+    *,
+    stages: Sequence[str] = (),
+    needed_by: Location | None = None,
+    settings: Values | None = None,
+    float32: bool = False,
+    splits: Sequence[str] = (),
+    cache: Location | None = None,
+    device: str = "auto",
+) -> "Estimate":
+    """What `extract` would compute, and its time and disk. The cache is left as it is."""
+    from egocache.pipeline.extraction.adoption import Detectors
+    from egocache.pipeline.extraction.estimate import estimate
+    from egocache.pipeline.extraction.scratch import scratch_copy
+
+    store = Store(cache_path(cache))
+    with scratch_copy(store) as scratch:
+        if path:
+            ingest(path, cache=scratch.root)
+        recipes = recipes_for(store, scratch, stages, needed_by, settings or {}, float32)
+        return estimate(store, scratch, Detectors(store, recipes, for_detection(settings or {})), splits, device)
+
+
+def export(
+    out: Location,
+    *,
+    stages: Sequence[str] = (),
+    splits: Sequence[str] = (),
+    skip_incomplete: bool = False,
+    cache: Location | None = None,
+) -> Described:
+    """Write features to an HDF5 file (`.h5` or `.hdf5`), or else utterances and boxes to a folder of tables."""
+    path = Path(out).expanduser()
+    if path.suffix.lower() in (".h5", ".hdf5"):
+        from egocache.exchange.hdf5 import export_hdf5
+
+        return export_hdf5(open(cache), path, stages, splits, skip_incomplete)
+    if stages or splits or skip_incomplete:
+        raise InputError(f"{path} would get tables, which hold no features. For features, name a file ending in .h5.")
+    from egocache.exchange.tables import export_tables
+
+    return export_tables(open(cache), path)
+
+
+def import_features(
+    path: Location, stage: str, *, rate_hz: float | None = None, cache: Location | None = None
+) -> "ImportReport":
+    """Bring in features computed elsewhere, from an HDF5 file or a folder of `.npy` files, as a stage."""
+    from egocache.exchange.importing import import_features
+
+    return import_features(Store(cache_path(cache)), Path(path).expanduser(), stage, rate_hz)

@@ -1,0 +1,55 @@
+"""Looking after a cache."""
+
+from dataclasses import dataclass
+
+from egocache.api.opening import Location, cache_path, open
+from egocache.cache_schema.store import Store
+from egocache.cache_schema.upkeep import garbage, integrity
+from egocache.cache_schema.upkeep import status as reporting
+
+
+def status(cache: Location | None = None) -> reporting.Status:
+    """Coverage, size and settings of every recipe, and why any clip is not ready."""
+    return reporting.status(open(cache))
+
+
+def use(recipe: str, cache: Location | None = None) -> None:
+    """Make `stage@key` the recipe that readers get by that stage's name."""
+    opened = open(cache)
+    opened.store.choose([opened.recipe(recipe)])
+
+
+@dataclass(frozen=True)
+class Verification:
+    checked: int
+    recomputed: int
+    damaged: list[integrity.Damage]
+
+
+def verify(cache: Location | None = None, *, recompute: int = 0, device: str = "auto") -> Verification:
+    """Check every checksum, and recompute that many clips to compare. `extract` repairs what is found."""
+    checked, damaged = integrity.find_damage(Store(cache_path(cache)))
+    recomputed = 0
+    if recompute > 0:
+        from egocache.pipeline.extraction.recheck import recheck
+
+        recomputed, differing = recheck(open(cache), recompute, device)
+        damaged += differing
+    return Verification(checked, recomputed, damaged)
+
+
+def gc(
+    cache: Location | None = None,
+    *,
+    delete: bool = False,
+    old_recipes: bool = False,
+    forget_missing_runs: bool = False,
+) -> garbage.GarbageReport:
+    """List abandoned files and superseded entries and, with `delete`, remove them.
+
+    Args:
+        old_recipes: also recipes that are not current and that no known run uses.
+        forget_missing_runs: stop protecting runs whose folders are no longer where they were trained.
+    """
+    store = Store(cache_path(cache))
+    return garbage.collect(store, remove=delete, old_recipes=old_recipes, forget_missing_runs=forget_missing_runs)

@@ -1,0 +1,1 @@
+"""Looking after a cache: `status`, `verify` and `gc`."""

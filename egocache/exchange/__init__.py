@@ -1,0 +1,1 @@
+"""Moving features, tables and annotations into and out of a cache."""

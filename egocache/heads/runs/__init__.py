@@ -1,0 +1,1 @@
+"""A trained head, and the folder that stores it."""

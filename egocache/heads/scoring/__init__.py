@@ -1,0 +1,1 @@
+"""Scoring a run: metrics, robustness and submissions."""

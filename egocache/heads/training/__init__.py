@@ -1,0 +1,1 @@
+"""Training a head from the cache, alone or in a sweep."""

@@ -1,0 +1,1 @@
+"""RoBERTa, and the dialogue that it reads."""

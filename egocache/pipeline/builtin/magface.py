@@ -1,0 +1,90 @@
+"""MagFace on every participant's aligned face. An embedding's length is its quality (SICNet, section 2.2)."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from egocache.cache_schema.entry import Steps
+from egocache.cache_schema.recipe import Column
+from egocache.cache_schema.sealed import Array
+from egocache.pipeline.backbones.bundled import mtcnn_files
+from egocache.pipeline.backbones.weights import file_or_download
+from egocache.pipeline.builtin.landmarks import MIN_CONFIDENCE
+from egocache.pipeline.faces import Face, Floats, boxes_of
+from egocache.pipeline.stage import Precision
+from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
+from egocache.support.errors import InputError
+
+if TYPE_CHECKING:
+    from egocache.pipeline.backbones.runtime import Runtime
+
+_ADVICE = (
+    "Get magface_epoch_00025.pth (or the iResNet-18 or 50 file) through https://github.com/IrvingMeng/MagFace and "
+    "pass --set magface.weights=FILE. Or use clip-face, which needs no manual download: --set face=clip-face with "
+    "--for and train-head, or --stage clip-face. For a dataset with no video, --set visual=false."
+)
+
+_SIZE_PX = 112
+# ArcFace's five points. Its pixels are centred on whole numbers, and ours on halves.
+_TEMPLATE = 0.5 + np.array(
+    [(38.2946, 51.6963), (73.5318, 51.5014), (56.0252, 71.7366), (41.5493, 92.3655), (70.7299, 92.2041)]
+)
+# Where an upright face has them in a detector's box: from its centre, in units of its longer side.
+_POINTS_IN_BOX = np.array([(-0.19, -0.135), (0.19, -0.135), (0, 0.07), (-0.16, 0.26), (0.16, 0.26)])
+
+
+class MagFace(ParticipantStage):
+    file_settings = ("weights",)
+    batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 16, "cuda": 256}
+    needs_picture = True  # no similarity transform undoes a stretched box
+
+    class Settings(ParticipantSettings):
+        weights: str | None = Field(None, description="The authors' checkpoint: a file or an address")
+        min_confidence: float = Field(
+            MIN_CONFIDENCE, ge=0, le=1, description="Less sure faces are aligned by their box"
+        )
+        precision: Precision = "auto"
+
+    def files(self) -> dict[str, Path]:
+        if not self.settings.weights:
+            raise InputError(f"MagFace's weights cannot be downloaded automatically. {_ADVICE}")
+        return {"weights": file_or_download(self.settings.weights, _check_download, _ADVICE), **mtcnn_files()}
+
+    def columns(self) -> dict[str, Column]:
+        return {
+            "values": Column.of("float16", feature=512),
+            "quality": Column.of("float32"),
+            "from_box": Column.of("bool"),
+        }
+
+    def load(self, runtime: "Runtime") -> None:
+        from egocache.pipeline.backbones.magface import FaceEmbedder
+        from egocache.pipeline.backbones.mtcnn import LandmarkFinder
+
+        self._embedder = FaceEmbedder(self.files()["weights"], runtime)
+        self._finder = LandmarkFinder(runtime)
+
+    def encode(self, faces: Sequence[Face], upstream: Mapping[str, Steps]) -> dict[str, Array]:
+        points, confidence = self._finder(faces)
+        from_box = confidence < self.settings.min_confidence
+        values = self._embedder(aligned_crops(faces, points, from_box))
+        return {"values": values, "quality": np.linalg.norm(values, axis=1), "from_box": from_box}
+
+
+def aligned_crops(faces: Sequence[Face], points: Floats, from_box: Array) -> Array:
+    """[n, 112, 112, 3], by the landmarks [n, 5, 2] or, where `from_box`, by those of an average face."""
+    boxes = boxes_of(faces)[:, None]
+    average = boxes[..., :2] + boxes[..., 2:] / 2 + _POINTS_IN_BOX * boxes[..., 2:].max(axis=-1, keepdims=True)
+    chosen = np.where(from_box[:, None, None], average, points)
+    return np.stack(
+        [np.asarray(face.aligned(own, _TEMPLATE, _SIZE_PX)) for face, own in zip(faces, chosen, strict=True)]
+    )
+
+
+def _check_download(path: Path) -> None:
+    from egocache.pipeline.backbones.magface import read_checkpoint
+
+    read_checkpoint(path)

@@ -1,0 +1,65 @@
+"""The speaker's head pose in each frame, from 6DRepNet (EgoAdapt, Table 1)."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from egocache.cache_schema.entry import Steps
+from egocache.cache_schema.recipe import Column
+from egocache.cache_schema.sealed import Array
+from egocache.pipeline.backbones.rotations import POSE_COLUMNS, pose_columns, rotation_from_6d
+from egocache.pipeline.backbones.weights import file_or_download
+from egocache.pipeline.faces import Face, boxes_of
+from egocache.pipeline.stage import FaceSettings, FaceStage, Precision
+
+if TYPE_CHECKING:
+    from egocache.pipeline.backbones.runtime import Runtime
+
+_AUTHORS_FILE = "https://cloud.ovgu.de/s/Q67RnLDy6JKLRWm/download/6DRepNet_300W_LP_AFLW2000.pth"
+_ADVICE = (
+    "Get 6DRepNet_300W_LP_AFLW2000.pth through https://github.com/thohemp/6DRepNet and pass "
+    "--set sixdrepnet.weights=FILE. Or use landmark-pose, which needs no download: --set pose=landmark-pose "
+    "with --for and train-head, or --stage landmark-pose."
+)
+
+
+class SixDRepNet(FaceStage):
+    file_settings = ("weights",)
+    batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 8, "cuda": 256}
+
+    class Settings(FaceSettings):
+        weights: str = Field(_AUTHORS_FILE, description="The checkpoint: a file or an address")
+        margin: float = Field(0.2, ge=0, le=0.5, description="Added on each side of the box")
+        precision: Precision = "auto"
+
+    def files(self) -> dict[str, Path]:
+        return {"weights": file_or_download(self.settings.weights, _check_download, _ADVICE)}
+
+    def columns(self) -> dict[str, Column]:
+        return POSE_COLUMNS
+
+    def load(self, runtime: "Runtime") -> None:
+        from egocache.pipeline.backbones.sixdrepnet import PoseRegressor
+
+        self._regressor = PoseRegressor(self.files()["weights"], runtime)
+
+    def encode(self, faces: Sequence[Face], upstream: Mapping[str, Steps]) -> dict[str, Array]:
+        return pose_columns(rotation_from_6d(self._regressor(faces, head_squares(faces, self.settings.margin))))
+
+
+def head_squares(faces: Sequence[Face], margin: float) -> Array:
+    """As the authors' demo: each side is widened by a share of the other, and the centre square is kept."""
+    boxes = boxes_of(faces)
+    corner, size = boxes[:, :2], boxes[:, 2:]
+    margins = np.array([[margin * face.has_surroundings] for face in faces])  # a black border would help nothing
+    side = (size + 2 * margins * size[:, ::-1]).min(axis=1)
+    return np.column_stack([corner + size / 2, side])
+
+
+def _check_download(path: Path) -> None:
+    from egocache.pipeline.backbones.sixdrepnet import read_checkpoint
+
+    read_checkpoint(path)

@@ -1,0 +1,73 @@
+"""Whisper's encoder on each utterance alone: one embedding per 20 ms."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import Field, model_validator
+
+from egocache.cache_schema.recipe import Column
+from egocache.cache_schema.sealed import Array
+from egocache.pipeline.backbones.model_config import Layer, check_layer, read_config
+from egocache.pipeline.backbones.weights import hub_file
+from egocache.pipeline.stage import AudioSettings, AudioStage, Precision, Speech
+from egocache.support.settings import Settings
+
+if TYPE_CHECKING:
+    from egocache.pipeline.backbones.runtime import Runtime
+
+WHISPER = "openai/whisper-small"
+
+
+class WhisperBackbone(Settings):
+    model: str = Field(WHISPER, description="A Hugging Face name or a local folder")
+    padding_stride: int = Field(
+        5,
+        ge=1,
+        le=50,
+        description="Keep one padding step in this many. 1 is exact, and the default for another model or layer",
+    )
+    precision: Precision = "auto"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _exact_unless_measured(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Thinning is measured to suit Whisper-small's last layer. It suits Whisper-tiny far less."""
+        is_measured = values.get("model", WHISPER) == WHISPER and str(values.get("layer", -1)) == "-1"
+        return values if is_measured else {"padding_stride": 1, **values}
+
+
+class WhisperSettings(WhisperBackbone, AudioSettings):
+    layer: Layer = -1
+
+
+def whisper_config(model: str) -> dict[str, Any]:
+    return read_config(model, ["whisper"], ["d_model", "encoder_layers"], WHISPER)
+
+
+class Whisper(AudioStage):
+    Settings: ClassVar[type[WhisperSettings]] = WhisperSettings
+    file_settings: ClassVar[tuple[str, ...]] = ("model",)
+    batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 1, "cuda": 32}
+
+    def files(self) -> dict[str, Path]:
+        model = self.settings.model
+        return {"config": hub_file(model, "config.json"), "weights": hub_file(model, "model.safetensors")}
+
+    def columns(self) -> dict[str, Column]:
+        config = whisper_config(self.settings.model)
+        check_layer(self.settings.layer, config["encoder_layers"], self.settings.model)
+        return {"values": Column.of("float16", feature=config["d_model"])}
+
+    def load(self, runtime: "Runtime") -> None:
+        from egocache.pipeline.backbones.whisper.encoder import WhisperEncoder
+
+        settings = self.settings
+        self.encoder = WhisperEncoder.load(self.files()["weights"], runtime, settings.padding_stride, settings.layer)
+
+    def encode(self, speech: Sequence[Speech]) -> list[dict[str, Array]]:
+        """`transcript` leaves the steps of the windows that it has encoded in this pass."""
+        shared = [window.shared.get(self.encoder.identity) for window in speech]
+        waveforms = [window.waveform for window, steps in zip(speech, shared, strict=True) if steps is None]
+        computed = iter(self.encoder(waveforms) if waveforms else [])
+        return [{"values": next(computed) if steps is None else steps} for steps in shared]

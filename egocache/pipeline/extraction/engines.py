@@ -1,0 +1,67 @@
+"""The two ways to run a plan's jobs: in this process, and on Dask. Each yields the jobs as they finish."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from filelock import Timeout
+
+from egocache.cache_schema.coverage import standing
+from egocache.cache_schema.store import Store
+from egocache.pipeline.extraction.plan import Job, Outcome, Plan
+from egocache.support.cluster import Cluster
+from egocache.support.errors import InputError
+from egocache.support.terminal import log
+
+if TYPE_CHECKING:
+    from egocache.pipeline.extraction.worker import Worker
+
+Finished = Iterator[tuple[Job, list[Outcome]]]
+
+
+def in_process(store: Store, plan: Plan, device: str, advance: Callable[[Job, float], None]) -> Finished:
+    """`advance` takes a job and a share of it."""
+    from egocache.pipeline.extraction.job import run_job  # these import torch, which a run with no work does without
+    from egocache.pipeline.extraction.worker import Worker
+
+    worker = Worker(device)
+    log.info("Loading %s on %s", ", ".join(recipe.stage for recipe in plan.recipes), worker.device)
+    worker.load(plan.recipes)
+    queue = deque((job, False) for job in plan.jobs)
+    while queue:
+        job, wait = queue.popleft()
+        try:
+            yield job, run_job(store, worker, job, functools.partial(advance, job), wait)
+        except Timeout:  # another extraction has this clip: do the others first
+            queue.append((job, True))
+
+
+def on_cluster(store: Store, plan: Plan, device: str, cluster: Cluster) -> Finished:
+    jobs = sorted(plan.jobs, key=lambda job: -job.length_s)  # long clips first, so that workers end together
+    for job, outcomes in cluster.map(functools.partial(_work, store), jobs, device):
+        yield job, outcomes or _after_deaths(store, job)
+
+
+def _after_deaths(store: Store, job: Job) -> list[Outcome]:
+    return [
+        Outcome(recipe.stage, job.clip.id, "computed")
+        if standing(store, recipe, job.clip).group
+        else job.fail(store, recipe, "every worker that tried it died. Are they short of memory?")
+        for recipe in job.recipes
+    ]
+
+
+def _work(store: Store, job: Job, device: str) -> list[Outcome]:
+    from egocache.pipeline.extraction.job import run_job
+
+    if not store.root.is_dir():
+        raise InputError(f"A worker cannot see {store.root}. Put the cache on a file system that all share.")
+    return run_job(store, _worker(device), job, on_progress=lambda _: None)
+
+
+@functools.cache
+def _worker(device: str) -> "Worker":
+    from egocache.pipeline.extraction.worker import Worker
+
+    return Worker(device)

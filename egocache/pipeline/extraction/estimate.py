@@ -1,0 +1,199 @@
+"""What an extraction would cost. Time is measured here, by extracting a sample into a scratch cache."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+from pathlib import Path
+
+import msgspec
+
+from egocache.cache_schema.catalog import Catalog
+from egocache.cache_schema.coverage import standing
+from egocache.cache_schema.recipe import Recipe, in_order
+from egocache.cache_schema.store import Store
+from egocache.pipeline.extraction.adoption import Detectors, Finders, adopt, plan_detection
+from egocache.pipeline.extraction.extract import fresh_catalog
+from egocache.pipeline.extraction.plan import Job, Plan, select
+from egocache.pipeline.extraction.scratch import scratch_copy
+from egocache.pipeline.stage import AudioStage, FaceStage, Stage
+from egocache.pipeline.stage.clip_data import ClipData
+from egocache.support.terminal import log
+
+_SAMPLE_CLIPS = 3
+_SAMPLE_SPEECH_S = 8
+_SAMPLE_S = 10  # of a clip that awaits detection
+
+
+@dataclass(frozen=True)
+class StageEstimate:
+    recipe: str
+    clips: list[str]
+    seconds: float
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """For one process on this machine. `seconds` includes loading the models."""
+
+    to_compute: int
+    reused: int
+    seconds: float
+    size_bytes: int
+    stages: list[StageEstimate]
+
+
+def estimate(store: Store, scratch: Store, detectors: Detectors, splits: Sequence[str], device: str) -> Estimate:
+    """`scratch` holds the catalog and boxes to plan from, and no features. `store` is only read."""
+    with scratch.workspace() as workspace:
+        catalog = fresh_catalog(scratch, workspace)
+        selected = select(catalog, splits)
+        finders = detectors.finders(catalog, selected)
+        detection = plan_detection(store, catalog, finders)
+        waiting = {job.clip.id for job in detection.jobs}
+        for clip_id in finders.keys() - waiting:
+            adopt(catalog, catalog.clips[clip_id], finders[clip_id], store, scratch, workspace)
+        plan = Plan.make(store, catalog, detectors.features, [clip for clip in selected if clip not in waiting])
+        stages, trial = _try_detection(detection, finders, scratch, workspace, device)
+    lengths_s = {job.clip.id: job.length_s for job in detection.jobs}
+    reused, stand_ins, scales = detection.reused + plan.reused, [], {}
+    for clip_id, other in zip(lengths_s, cycle(trial.clips.values())):
+        sample, clip = trial.clips.get(clip_id, other), catalog.clips[clip_id]
+        changing = finders[clip_id].keys()
+        missing = [
+            r for r in detectors.features if changing & r.inputs(clip.facets) or not standing(store, r, clip).group
+        ]
+        reused += len(detectors.features) - len(missing)
+        if missing:
+            stand_ins.append(Job(msgspec.structs.replace(sample, id=clip_id), trial.utterances[sample.id], missing))
+            scales[clip_id] = lengths_s[clip_id] / (min(lengths_s[sample.id], _SAMPLE_S) or _SAMPLE_S)
+    loading_s, features = _try_features(Plan([*plan.jobs, *stand_ins], reused), scales, scratch, device)
+    stages += features
+    seconds = loading_s + sum(stage.seconds for stage in stages)
+    return Estimate(sum(len(s.clips) for s in stages), reused, seconds, sum(s.size_bytes for s in stages), stages)
+
+
+def _try_detection(
+    plan: Plan, finders: Mapping[str, Finders], scratch: Store, workspace: Path, device: str
+) -> tuple[list[StageEstimate], Catalog]:
+    """Detects in the first seconds of a few clips, which then stand in for all that await detection."""
+    if not plan.jobs:
+        return [], Catalog()
+    from egocache.pipeline.extraction.job import run_job
+    from egocache.pipeline.extraction.worker import Worker
+
+    log.info("Faces and speech are yet to be detected, so this is judged by the first %d s of a few clips.", _SAMPLE_S)
+    worker, trial = Worker(device), Catalog()
+    spent_s: dict[str, float] = defaultdict(float)
+    tried_s: dict[str, float] = defaultdict(float)
+    for job in _spread(plan.jobs):
+        if len(trial.clips) == _SAMPLE_CLIPS:
+            break
+        assert job.clip.media
+        clip = msgspec.structs.replace(job.clip, media=msgspec.structs.replace(job.clip.media, duration_s=_SAMPLE_S))
+        utterances = [u for u in job.utterances if u.span.start_ms < 1000 * _SAMPLE_S]
+        outcomes = run_job(scratch, worker, Job(clip, utterances, in_order(finders[clip.id].values())), lambda _: None)
+        if failure := next((outcome for outcome in outcomes if outcome.result == "failed"), None):
+            log.warning("%s would fail on clip %s: %s", failure.stage, clip.id, failure.cause)
+            continue
+        for outcome in outcomes:
+            spent_s[outcome.stage] += outcome.seconds
+            tried_s[outcome.stage] += min(job.length_s, _SAMPLE_S)
+        trial.put(clip, utterances)
+        adopt(trial, clip, finders[clip.id], scratch, scratch, workspace)
+
+    estimates = []
+    for recipe in plan.recipes:
+        jobs = [job for job in plan.jobs if recipe in job.recipes]
+        seconds = sum(job.length_s for job in jobs) * spent_s[recipe.stage] / (tried_s[recipe.stage] or 1)
+        size_bytes = sum(job.size_bytes(recipe) for job in jobs)
+        estimates.append(StageEstimate(recipe.name, [job.clip.id for job in jobs], seconds, size_bytes))
+    return estimates, trial
+
+
+def _try_features(
+    plan: Plan, scales: Mapping[str, float], scratch: Store, device: str
+) -> tuple[float, list[StageEstimate]]:
+    """The seconds that loading takes, and each stage's estimate. A stand-in's work counts `scales` times."""
+    if not plan.jobs:
+        return 0, []
+    started_s = time.perf_counter()
+    from egocache.pipeline.extraction.job import run_job
+    from egocache.pipeline.extraction.worker import Worker
+
+    worker = Worker(device)
+    worker.load(plan.recipes)
+    loading_s = time.perf_counter() - started_s
+
+    recipes = in_order(plan.recipes)
+    stages = {loaded.recipe.key: loaded.stage for loaded in worker.load(recipes)}
+    work = {
+        (job.clip.id, recipe.key): _work(stages[recipe.key], recipe, job, scratch)
+        for job in plan.jobs
+        for recipe in job.recipes
+    }
+    for recipe in recipes:
+        scratch.add_recipe(recipe)
+
+    sampled_s, sampled_work = Counter[str](), Counter[str]()
+    tried_clips = Counter[str]()
+    for job in _spread(plan.jobs):
+        busy = [recipe for recipe in job.recipes if work[job.clip.id, recipe.key]]
+        if all(tried_clips[recipe.key] >= _SAMPLE_CLIPS for recipe in busy):
+            continue
+        if cold := [recipe for recipe in busy if not tried_clips[recipe.key]]:
+            # A first call may load a model or set up kernels. That happens once, so it must not be scaled.
+            with scratch_copy(scratch) as discarded:
+                first_calls = run_job(discarded, worker, _sample(job, cold, stages, scratch, 0), lambda _: None)
+            loading_s += sum(outcome.seconds for outcome in first_calls if outcome.result == "computed")
+        sample = _sample(job, busy, stages, scratch, _SAMPLE_SPEECH_S)
+        outcomes = {outcome.stage: outcome for outcome in run_job(scratch, worker, sample, lambda _: None)}
+        for recipe in busy:
+            if outcomes[recipe.stage].result == "failed":
+                log.warning("%s would fail on clip %s: %s", recipe.stage, job.clip.id, outcomes[recipe.stage].cause)
+            elif outcomes[recipe.stage].result == "computed":
+                tried_clips[recipe.key] += 1
+                sampled_s[recipe.key] += outcomes[recipe.stage].seconds  # type: ignore[assignment]
+                sampled_work[recipe.key] += _work(stages[recipe.key], recipe, sample, scratch)
+
+    estimates = []
+    for recipe in plan.recipes:
+        jobs = [job for job in plan.jobs if recipe in job.recipes]
+        total_work = sum(work[job.clip.id, recipe.key] * scales.get(job.clip.id, 1) for job in jobs)
+        seconds = total_work * sampled_s[recipe.key] / max(sampled_work[recipe.key], 1)
+        size_bytes = sum(int(job.size_bytes(recipe) * max(scales.get(job.clip.id, 1), 1)) for job in jobs)
+        estimates.append(StageEstimate(recipe.name, [job.clip.id for job in jobs], seconds, size_bytes))
+    return loading_s, estimates
+
+
+def _work(stage: Stage, recipe: Recipe, job: Job, store: Store) -> int:
+    """How much a stage has to do for a clip, in units of like cost."""
+    from egocache.pipeline.extraction.audio_pass import windows_of
+    from egocache.pipeline.extraction.face_pass import Wanted
+
+    clip = ClipData(store, recipe, job.clip, job.utterances)
+    if isinstance(stage, FaceStage):
+        return int(Wanted.by(stage, clip).has_box.sum()) if clip.media else 0
+    if isinstance(stage, AudioStage):
+        return len(windows_of(stage.listens_to(clip))) if job.clip.media else 0
+    return 1
+
+
+def _spread(jobs: list[Job]) -> list[Job]:
+    """In an order whose first few are far apart, as neighbours tend to share a camera."""
+    stride = max(len(jobs) // _SAMPLE_CLIPS, 1)
+    return [job for offset in range(stride) for job in jobs[offset::stride]]
+
+
+def _sample(job: Job, recipes: list[Recipe], stages: dict[str, Stage], store: Store, speech_s: float) -> Job:
+    """The job's first utterances: this much speech, and more until each of these recipes has some work."""
+    sample = replace(job, recipes=in_order(recipes))
+    count = 0
+    while count < len(job.utterances):
+        count += 1 + count // 4
+        sample = replace(sample, utterances=job.utterances[:count])
+        if sample.speech_s >= speech_s and all(_work(stages[r.key], r, sample, store) for r in recipes):
+            break
+    return sample

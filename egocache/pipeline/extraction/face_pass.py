@@ -1,0 +1,218 @@
+"""One pass over a clip's pictures, which feeds all of its face stages.
+
+Threads decode ahead and keep only the pixels around faces. The stages then take each chunk of
+frames in turn, upstream first, so `clip` can use the landmarks of the same chunk.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import cast
+
+import numpy as np
+import numpy.typing as npt
+
+from egocache.cache_schema.clip import Media
+from egocache.cache_schema.entry import Steps
+from egocache.cache_schema.sealed import Array
+from egocache.cache_schema.timing import GRID_HZ, frame_at
+from egocache.pipeline.extraction.task import Task
+from egocache.pipeline.faces import Face, Floats
+from egocache.pipeline.media.aspect import stretch_of, stretched
+from egocache.pipeline.media.video import Picture, pictures_at
+from egocache.pipeline.stage.clip_data import ClipData
+from egocache.pipeline.stage.face import FaceStage, Sightings
+from egocache.support.prefetch import prefetched
+
+_CHUNK_FACES = 128
+_CHUNK_FRAMES = 4096  # bounds the masked rows that a chunk holds
+# One decoder keeps about four cores busy. That outruns networks on a CPU, but not on a GPU.
+_DECODERS = {"cpu": 1, "cuda": min(max((os.cpu_count() or 1) // 4, 1), 4)}
+
+_Named = tuple[Sequence[object], Steps]  # with the people whom their tracks count, who differ between stages
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A face stage's rows for a clip, in order of frame and then of person."""
+
+    stage: FaceStage
+    people: list[str]
+    track: npt.NDArray[np.int64]
+    frame: npt.NDArray[np.int64]
+    box: Floats  # [row, 4]; NaN where the face is not in view
+    is_estimated: npt.NDArray[np.bool_]
+
+    @classmethod
+    def by(cls, stage: FaceStage, clip: ClipData) -> "Wanted":
+        seen = stage.sightings(clip)
+        nobody = Sightings(np.empty(0, np.int64), np.empty((0, 4)), np.empty(0, bool))
+        frame, box, is_estimated = map(np.concatenate, zip(nobody, *seen.values(), strict=True))
+        track = np.arange(len(seen)).repeat([len(own.frame) for own in seen.values()])
+        order = frame.argsort(kind="stable")
+        return cls(stage, list(seen), track[order], frame[order], box[order], is_estimated[order])
+
+    @property
+    def has_box(self) -> npt.NDArray[np.bool_]:
+        return ~np.isnan(self.box[:, 0])
+
+    def rows_in(self, start_frame: int, stop_frame: int) -> range:
+        return range(*self.frame.searchsorted((start_frame, stop_frame)))
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    frames: range
+    faces: list[dict[int, Face]]  # for each task, by row
+    lost: list[Counter[str]]  # for each task, the boxes that gave no face, by reason
+
+
+def run(tasks: Sequence[Task]) -> None:
+    wanted = [Wanted.by(cast(FaceStage, task.loaded.stage), task.clip) for task in tasks]
+    for task, own in zip(tasks, wanted, strict=True):
+        task.start(own.people)
+    media = tasks[0].clip.media
+    lost: list[Counter[str]] = [Counter() for _ in tasks]
+    chunk_faces = max(_CHUNK_FACES, *(task.loaded.runtime.batch_size for task in tasks))
+    decoder_count = _DECODERS[tasks[0].loaded.runtime.device.type]
+
+    for chunk in chain.from_iterable(prefetched(_decode_side_by_side(media, wanted, chunk_faces, decoder_count))):
+        lost = [before + now for before, now in zip(lost, chunk.lost, strict=True)]
+        fresh: dict[str, _Named] = {}  # by key: a pass can hold two recipes of one stage
+        for task, own, faces in zip(tasks, wanted, chunk.faces, strict=True):
+            rows = own.rows_in(chunk.frames.start, chunk.frames.stop)
+            with task.timed():
+                fresh[task.loaded.recipe.key] = own.people, task.writer.append(_encode(task, own, rows, faces, fresh))
+            task.on_progress(len(rows) / max(len(own.frame), 1))
+
+    for task, counts in zip(tasks, lost, strict=True):
+        task.warnings += [f"{count:,} face boxes {why}; those frames are masked" for why, count in counts.items()]
+    for task, own in zip(tasks, wanted, strict=True):
+        if media and len(task.clip.faces) and len(own.frame) and not (own.has_box.any() or task.clip.is_detected):
+            task.warnings.append(
+                "it has face boxes, and none on a speaker while they speak; every frame is masked. Check that "
+                "boxes and utterances use the same ids and clock"
+            )
+
+
+def _runs_of_frames(wanted: list[Wanted], chunk_faces: int) -> Generator[range, None, None]:
+    """Runs of frames that together cover every wanted row, each with about `chunk_faces` boxes for a task at most."""
+    boxed = [own.frame[own.has_box] for own in wanted]
+    start, end = 0, max(int(own.frame.max(initial=-1)) for own in wanted) + 1
+    while start < end:
+        too_far = (frame for frames in boxed for frame in frames[frames.searchsorted(start) + chunk_faces :][:1])
+        stop = max(int(min(end, start + _CHUNK_FRAMES, *too_far)), start + 1)
+        yield range(start, stop)
+        start = stop
+
+
+def _decode_side_by_side(
+    media: Media | None, wanted: list[Wanted], chunk_faces: int, decoder_count: int
+) -> Generator[list[_Chunk], None, None]:
+    """The chunks in order, one from each decoder at a time."""
+    runs = list(_runs_of_frames(wanted, chunk_faces))
+    with ExitStack() as stack:
+        decoders = [
+            stack.enter_context(closing(_decode(media, wanted, runs[first::decoder_count])))
+            for first in range(decoder_count)
+        ]
+        pool = stack.enter_context(ThreadPoolExecutor(decoder_count))
+        while chunks := [chunk for chunk in pool.map(lambda decoder: next(decoder, None), decoders) if chunk]:
+            yield chunks
+
+
+def _decode(media: Media | None, wanted: list[Wanted], runs: list[range]) -> Generator[_Chunk, None, None]:
+    boxed = np.unique(np.concatenate([own.frame[own.has_box] for own in wanted]))
+    frames_by_run = [boxed[slice(*boxed.searchsorted((each.start, each.stop)))].tolist() for each in runs]
+    pictures = pictures_at(media, list(chain.from_iterable(frames_by_run))) if media else iter(())
+    for span, frames in zip(runs, frames_by_run, strict=True):
+        chunk = _Chunk(span, [{} for _ in wanted], [Counter() for _ in wanted])
+        if media:
+            for frame in frames:
+                _take_faces(media, wanted, frame, next(pictures), chunk)
+        yield chunk
+    next(pictures, None)  # closes the file; or, if no picture was wanted, checks that it can be opened
+
+
+def _take_faces(media: Media, wanted: list[Wanted], frame: int, picture: Picture | None, chunk: _Chunk) -> None:
+    taken: dict[object, Face | None] = {}  # stages that cut a face in the usual way share it
+    for own, faces, lost in zip(wanted, chunk.faces, chunk.lost, strict=True):
+        for row in own.rows_in(frame, frame + 1):
+            if np.isnan(own.box[row, 0]):
+                continue
+            if picture is None:
+                lost[f"are at times when {media.path} has no picture"] += 1
+            elif media.is_segment and own.stage.needs_picture:
+                lost["come from Ego4D's test set, without the picture around them"] += 1
+            elif face := _take_once(own.stage, media, picture, own.box[row], taken):
+                faces[row] = replace(face, is_estimated=True) if own.is_estimated[row] else face
+            else:
+                lost[f"do not fit the picture of {media.path} (boxes must be in pixels)"] += 1
+
+
+def _take_once(
+    stage: FaceStage, media: Media, picture: Picture, box: Floats, taken: dict[object, Face | None]
+) -> Face | None:
+    is_usual = type(stage).cut is FaceStage.cut and not stage.needs_picture
+    if (key := (is_usual or stage, box.tobytes())) not in taken:
+        taken[key] = take_face(stage, media, picture, box)
+    return taken[key]
+
+
+def take_face(stage: FaceStage, media: Media, picture: Picture, box: Floats) -> Face | None:
+    """What a stage sees of a box as the dataset gives it."""
+    height, width = picture.shape[:2]
+    if media.is_segment:
+        return stage.cut(picture, np.array([0, 0, width, height]), media)
+    scale, stretch = width / (media.box_frame_width or width), stretch_of(media)
+    return stage.cut(stretched(picture, stretch), box * scale * stretch, media)
+
+
+def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, _Named]) -> Steps:
+    stage = cast(FaceStage, task.loaded.stage)
+    steps = Steps(
+        track=wanted.track[rows.start : rows.stop],
+        time_s=wanted.frame[rows.start : rows.stop] / GRID_HZ,
+        present=np.zeros(len(rows), dtype=bool),
+        columns=task.writer.blank(len(rows)),
+    )
+    if not faces:
+        return steps
+    seen, seen_faces = np.array(list(faces)) - rows.start, list(faces.values())
+    upstream = {}
+    for name, parent in task.loaded.recipe.upstream.items():
+        if (entry := task.upstream.get(name)) is None:
+            given = fresh[parent.key]
+        else:
+            given = entry.tracks, entry.read(entry.rows_between(*steps.time_s[[0, -1]]))
+        upstream[name] = _matching(given, wanted.people, steps[seen])
+
+    def encode(batch: slice) -> None:
+        output = stage.encode(seen_faces[batch], {name: rows[batch] for name, rows in upstream.items()})
+        steps.present[seen[batch]] = output.get("present", True)
+        for name, column in steps.columns.items():
+            column[seen[batch]] = output[name]
+
+    task.loaded.runtime.in_batches(len(seen), encode)
+    return steps
+
+
+def _matching(named: _Named, people: Sequence[str], wanted: Steps) -> Steps:
+    """The given steps, row for row with the wanted ones; masked where a frame has none."""
+    tracks, given = named
+
+    def keys(names: Sequence[object], steps: Steps) -> list[tuple[object, int]]:
+        return [(names[track], frame) for track, frame in zip(steps.track, frame_at(steps.time_s), strict=True)]
+
+    row_of = {key: row for row, key in enumerate(keys(tracks, given))}
+    rows = np.array([row_of.get(key, -1) for key in keys(people, wanted)])
+
+    def take(column: Array) -> Array:
+        return np.concatenate([column, np.zeros((1, *column.shape[1:]), column.dtype)])[rows]
+
+    columns = {name: take(column) for name, column in given.columns.items()}
+    return Steps(wanted.track, wanted.time_s, take(given.present), columns)

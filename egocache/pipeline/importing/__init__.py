@@ -1,5 +1,0 @@
-"""Features computed elsewhere, brought into a cache as a stage."""
-
-from egocache.pipeline.importing.commit import ImportReport, import_features
-
-__all__ = ["ImportReport", "import_features"]

@@ -1,0 +1,149 @@
+"""The folder that the scripts of Ego4D's Talking-to-Me baseline prepare, and that QuAVF uses too.
+
+Its records are put back into Ego4D's schema, so that they are cleaned exactly as a download's are.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Set
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from egocache.cache_schema.timing import LONGEST_CLIP_S
+from egocache.pipeline.sources.base import MediaRef, Reading
+from egocache.pipeline.sources.ego4d import schema
+from egocache.pipeline.sources.ego4d.cleaning import TEST_CLIPS, clean
+from egocache.pipeline.sources.ego4d.layout import FRAME_RATE_HZ, PREPARED_FOLDERS, find_prepared
+from egocache.support.errors import InputError
+
+# The baseline's name, then QuAVF's.
+SPLIT_LISTS = {
+    "train": ("train.list", "train.txt"),
+    "val": ("val.list", "valid.txt"),
+    "test": ("test.list", "test.txt"),
+}
+
+
+class BoxRow(schema.Box, rename={"frame": "frameNumber", "person": "Person ID"}):
+    frame: int  # declared again, or it would not be renamed
+    person: str | int
+
+
+class TalkingRow(msgspec.Struct, rename={"speaker": "label", "target": "tags"}):
+    speaker: str | int | None
+    start_frame: int
+    end_frame: int  # included
+    target: str | int | None = None  # absent from negatives; 0 is a positive
+
+
+class Origin(NamedTuple):
+    """What only Ego4D's own annotations say of a clip."""
+
+    group: str
+    frame_count: int = LONGEST_CLIP_S * FRAME_RATE_HZ  # so that a clip of unknown length loses nothing
+
+
+Row = TypeVar("Row", BoxRow, TalkingRow)
+
+
+def recognises(path: Path) -> bool:
+    """One of the required folders is enough, so that `read` can name the other."""
+    return find_prepared(path) is not None
+
+
+def read(path: Path) -> Reading:
+    """Every clip of the train and val lists."""
+    root = find_prepared(path) or path
+    for name in PREPARED_FOLDERS:
+        if not (root / name).is_dir():
+            raise InputError(f"{root / name} is absent. Make it with the baseline's scripts.")
+
+    splits = _splits(root / "split")
+    labelled = {uid for uid, split in splits.items() if split != "test"}
+    if not labelled:
+        raise InputError(
+            f"{root / 'split'} lists no train or val clips. Put their ids, one a line, in train.list and val.list "
+            "(or train.txt and valid.txt)."
+        )
+    annotated = {file.stem for file in _json_files(root / "result_TTM")}
+    dropped = Counter({TEST_CLIPS: len(splits) - len(labelled), "clips in no split list": len(annotated - set(splits))})
+
+    clips = []
+    for uid, origin in sorted(_origins(root / "json", labelled).items()):
+        media = MediaRef(root / "videos" / f"{uid}.mp4", from_first_frame=True, box_only=True)
+        clips.append(clean(_clip(root, uid, origin.frame_count, dropped), splits[uid], origin.group, media, dropped))
+    return Reading(root, clips, +dropped, partial_download=True)  # "+" removes the reasons whose count is 0
+
+
+def _splits(folder: Path) -> dict[str, str]:
+    """By clip."""
+    splits: dict[str, str] = {}
+    for split, names in SPLIT_LISTS.items():
+        for file in filter(Path.is_file, (folder / name for name in names)):
+            try:
+                uids = file.read_text(encoding="utf-8-sig").split()
+            except (OSError, UnicodeDecodeError) as error:
+                raise InputError(f"{file} cannot be read: {error}. Save it as UTF-8, one clip id a line.") from error
+            for uid in uids:
+                if splits.setdefault(uid, split) != split:
+                    raise InputError(
+                        f"{file} lists clip {uid}, which is in {splits[uid]} too. Remove it from one list."
+                    )
+    return splits
+
+
+def _origins(folder: Path, uids: Set[str]) -> dict[str, Origin]:
+    found: dict[str, Origin] = {}
+    for file in sorted(folder.glob("av*.json")):
+        if uids <= found.keys():  # av.json repeats the others, which are 660 MB
+            break
+        for video in schema.load(file, schema.Outline).videos:
+            for clip in video.clips:
+                found[clip.clip_uid] = Origin(video.video_uid, clip.clip_end_frame - clip.clip_start_frame)
+    return {uid: found.get(uid, Origin(group=uid)) for uid in uids}
+
+
+def _clip(root: Path, uid: str, frame_count: int, dropped: Counter[str]) -> schema.Clip:
+    talking_file = root / "result_TTM" / f"{uid}.json"  # a silent clip has none
+    talking = [
+        schema.TalkingSegment(
+            start_time=row.start_frame / FRAME_RATE_HZ,
+            end_time=(row.end_frame + 1) / FRAME_RATE_HZ,
+            person=None if row.speaker is None else str(row.speaker),
+            target=row.target,
+        )
+        for row in (_rows(talking_file, TalkingRow, dropped) if talking_file.exists() else ())
+    ]
+    # There is no list of people, so whoever speaks is one, with or without a face.
+    tracks = {segment.person: list[schema.Track]() for segment in talking if segment.person is not None}
+    for file in _json_files(root / "json_original" / uid):
+        boxes: defaultdict[str, list[schema.Box]] = defaultdict(list)
+        for row in _rows(file, BoxRow, dropped):
+            boxes[str(row.person)].append(row)
+        for person, track in boxes.items():
+            tracks.setdefault(person, []).append(schema.Track(file.stem, track))
+    return schema.Clip(
+        clip_uid=uid,
+        video_start_frame=0,
+        clip_start_frame=0,
+        clip_end_frame=frame_count,
+        persons=[schema.Person(person, camera_wearer=False, tracking_paths=own) for person, own in tracks.items()],
+        social_segments_talking=talking,
+    )
+
+
+def _json_files(folder: Path) -> list[Path]:
+    """Without hidden files, and with track_2 before track_10: of two boxes on a frame, the first is kept."""
+    return sorted(folder.glob("[!.]*.json"), key=lambda file: (len(file.name), file.name))
+
+
+def _rows(file: Path, layout: type[Row], dropped: Counter[str]) -> list[Row]:
+    """The rows of each distinct JSON document in a file. The scripts append one on every run."""
+    with schema.explaining_faults(file, mend="Delete it, and run the baseline's scripts again."):
+        # Rows hold no lists, so "][" occurs only between documents.
+        documents = [text.strip() for text in re.sub(rb"\]\s*\[", b"]\0[", file.read_bytes()).split(b"\0")]
+        distinct = dict.fromkeys(documents)
+        dropped["repeated JSON documents, merged"] += len(documents) - len(distinct)
+        return [row for text in distinct for row in msgspec.json.decode(text, type=list[layout])]  # type: ignore[valid-type]

@@ -1,0 +1,191 @@
+import base64
+import io
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from PIL import Image
+from scipy.spatial.transform import Rotation
+from skimage.data import astronaut
+from support import CHEAP, CHEAP_INPUTS, one_clip, write_tables, write_video
+
+import egocache
+from egocache.heads.runs.run import Run
+from egocache.heads.scoring.metrics import mean_average_precision
+from egocache.pipeline.backbones.image_model import ImageModel
+from egocache.pipeline.builtin.landmark_pose import _FACE_MM, fit_rotation
+from egocache.pipeline.faces import crop_all
+from egocache.reporting import browser, write_report
+from egocache.reporting.charts import Axis, calibration, precision_recall
+from egocache.reporting.overlay import axis_tips
+from egocache.support.errors import InputError
+
+SMALL = {**CHEAP_INPUTS, "width": 16, "cross_layers": 1, "epochs": 2, "learning_rate": 0.01}
+MARKUP = "</script><img src=x><b>{{ 7 * 7 }} & <!--"
+
+
+def report(*runs, faces=True, cache="cache", **options):
+    return write_report(egocache.open(cache), [*map(Run, runs)], Path("report.html"), faces, "val", "cpu", **options)
+
+
+def clips_in_page():
+    return json.loads(re.search(r'id="data">(.*?)</script>', Path("report.html").read_text())[1])["clips"]
+
+
+def decoded(data_url):
+    return Image.open(io.BytesIO(base64.b64decode(data_url.partition(",")[2]))).convert("RGB")
+
+
+@pytest.fixture
+def page():
+    """Headless Chromium. The test fails if a page logs anything, or asks for anything but itself."""
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        opened = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"]).new_page(offline=True)
+        complaints, requests = [], []
+        opened.on("console", lambda message: complaints.append(message.text))
+        opened.on("pageerror", lambda error: complaints.append(error.message))
+        opened.on("request", lambda request: requests.append(request.url))
+        yield opened
+        assert not complaints
+        assert [url for url in requests if not url.startswith("data:")] == [Path("report.html").absolute().as_uri()]
+
+
+def test_the_page_works_offline_and_shows_text_as_text(learnable, tmp_path, page):
+    source = Path(egocache.open().clip("clip0").source)
+    tables = {name: pd.read_csv(source / f"{name}.csv", dtype=str) for name in ("clips", "utterances", "boxes")}
+    tables["clips"]["media"] = [source / name for name in tables["clips"]["media"]]
+    tables["utterances"]["text"] = MARKUP + tables["utterances"]["clip"]
+    rows = [table.replace({"clip": {"clip8": f"clip8{MARKUP}"}}).to_dict("records") for table in tables.values()]
+    with egocache.open().store.changing_state() as state:
+        state.catalog = None  # the features stay
+    egocache.extract(write_tables(tmp_path / "marked", *rows), stages=CHEAP)
+    runs = {"<i>deaf": {"audio": None}, "full": {}}
+    scores = [egocache.train_head("egoadapt", out=name, settings=SMALL | own).val for name, own in runs.items()]
+    report(*runs)
+
+    page.goto(Path("report.html").absolute().as_uri())
+    assert page.locator("#runs td.map").all_inner_texts() == [f"{score.map:.1f}" for score in scores]
+    assert page.locator("#runs td .run").all_inner_texts() == list(runs)
+    assert {"Calibration", "Tuning loss", "Faces removed"} <= set(page.locator("#runs figcaption").all_inner_texts())
+    assert "contains people's faces" in page.inner_text("#privacy")
+
+    page.locator("#mistakes a").first.click()
+    row = page.locator("#transcript [aria-current=true]")
+    mistake = page.locator("#mistakes figure").first
+    assert row.locator(".words").inner_text() == mistake.locator("q").inner_text()
+    assert row.locator(".wrong").first.inner_text() in mistake.locator("b").inner_text()
+
+    page.fill("#search", "<!--CLIP8")
+    page.click("#list a")
+    page.wait_for_selector("#clip-title:has-text('clip8')")
+    assert page.locator("#list a").count() == 1
+    assert page.inner_text("#clip-title").startswith(f"clip8{MARKUP}")
+    assert page.locator("#transcript .words").all_inner_texts() == [f"{MARKUP}clip8"] * 13
+    assert page.locator("#timeline rect[data-row]").count() == 13
+    assert page.locator("#samples img").count() == 4
+    assert page.evaluate("Promise.all([...document.images].map(image => image.decode())).then(all => all.length)") > 4
+    assert page.locator("i, img[src=x]").count() == 0
+
+
+def test_missing_faces_are_counted_and_pictures_can_be_left_out(cache):
+    assert report().pictures == 6
+    assert not report(faces=False).pictures
+    text = Path("report.html").read_text()
+    assert "data:image" not in text
+    # Speaker a talks in frames 3 to 20 and 27 to 53, and has boxes up to frame 38.
+    assert '<dd id="missing">33%<' in text
+    assert [row[5] for row in clips_in_page()[0]["rows"]] == [100, None, 44]
+
+
+def test_a_cache_without_its_videos_or_without_any_gets_a_report(cache, dataset, tmp_path):
+    shutil.rmtree(dataset.folder)
+    result = report(cache=shutil.copytree(cache, tmp_path / "copy"))
+    assert (result.clips, result.pictures) == (3, 0)
+    assert "no pictures of clip clip0, clip1, clip2" in result.describe()
+
+    spoken = [{"clip": "c", "speaker": "a", "start": 0, "end": 1, "text": "hello"}]
+    egocache.ingest(write_tables(tmp_path / "text", [{"clip": "c"}], spoken), cache="text-cache")
+    assert not report(cache="text-cache").remarks
+    assert clips_in_page()[0]["rows"] == [["a", 0, 1000, None, "hello", None]]
+
+
+@pytest.mark.parametrize("box_only", [False, True])
+def test_the_lips_shown_are_those_that_the_encoder_was_given(tmp_path, monkeypatch, box_only):
+    given_crops = []
+
+    class Encoder:
+        def crop(self, faces, squares):
+            return crop_all(faces, squares, 144, Image.Resampling.BICUBIC)
+
+        def __call__(self, crops):
+            given_crops.extend(crops)
+            return np.zeros((len(crops), 512))
+
+    monkeypatch.setattr(ImageModel, "load", lambda *_: Encoder())
+    pictures = [(frame / 30, np.roll(astronaut()[:256], frame, axis=1) // (1 + frame % 3)) for frame in range(7)]
+    data = one_clip(tmp_path / "data", write_video(tmp_path / "v.mkv", pictures), 0, 0.2, (178, 68, 94, 110))
+    egocache.ingest(data)
+    store = egocache.open().store
+    with store.workspace() as workspace, store.changing_state() as state:
+        catalog = egocache.open().catalog
+        clip = catalog.clips["c"]
+        catalog.clips["c"] = replace(clip, media=replace(clip.media, box_only=box_only))
+        state.catalog = catalog.write(store, workspace)
+    egocache.extract(stages=["clip", "landmark-pose"], settings={"clip.frame_stride": 4, "clip.margin": 0.5})
+    report()
+
+    (sample,) = clips_in_page()[0]["samples"]
+    assert (sample["time_s"], sample["remark"]) == (4 / 30, "")
+    differences = [np.abs(np.asarray(decoded(sample["lips"]), float) - crop).mean() for crop in given_crops]
+    assert differences[1] < 3 < differences[0]
+
+
+def test_a_large_cache_is_sampled_and_its_totals_are_not(cache, monkeypatch):
+    monkeypatch.setattr(browser, "MOST_UTTERANCES", 7)
+    monkeypatch.setattr(browser, "MOST_SAMPLES", 1)
+    result = report()
+    assert (result.clips, result.pictures) == (2, 1)
+    assert "2 of the 3 clips have a timeline" in result.describe()
+    assert "<dt>Utterances</dt><dd>9<" in Path("report.html").read_text()
+
+
+def test_a_users_file_is_not_replaced(cache):
+    Path("report.html").write_text("<p>my paper")
+    with pytest.raises(InputError, match="did not write it"):
+        report()
+    assert Path("report.html").read_text() == "<p>my paper"
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 8)), min_size=2).filter(lambda r: len({a for a, _ in r}) == 2))
+def test_the_area_under_the_curves_is_the_map(rows):
+    labels, scores = np.array([label for label, _ in rows]), np.array([score / 8 for _, score in rows])
+    curves = precision_recall(labels, scores), precision_recall(~labels, -scores)
+    assert 100 * np.mean(np.array(curves)[..., 1]) == pytest.approx(mean_average_precision(labels, scores), abs=0.6)
+
+
+def test_calibration_compares_scores_with_outcomes():
+    points = calibration(np.array([0, 1, 1, 1], bool), np.array([0.11, 0.19, 0.9, 1.0]))
+    np.testing.assert_allclose(points, [(0.15, 0.5), (0.95, 1)])
+
+
+@given(st.lists(st.floats(-1e6, 1e6).map(lambda value: round(value, 5)), min_size=1))
+def test_an_axis_holds_its_values(values):
+    axis = Axis.spanning("", values)
+    assert 2 <= len(axis.ticks) <= 8
+    assert all(-1e-3 <= axis.share(value) <= 1 + 1e-3 for value in values)
+
+
+def test_pose_axes_are_drawn_along_the_face_that_they_were_fitted_to():
+    axes = Rotation.from_euler("xyz", [15, -35, 10], degrees=True).as_matrix()[:, :2]
+    np.testing.assert_allclose(axis_tips(fit_rotation((_FACE_MM @ axes)[None])[0]), axes, atol=1e-6)
