@@ -38,7 +38,7 @@ from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings
 from egocache.pipeline.backbones.runtime import Runtime
-from egocache.pipeline.builtin.clip import Clip, lip_squares
+from egocache.pipeline.builtin.clip import ClipLips, lip_squares
 from egocache.pipeline.builtin.landmarks import MIN_CONFIDENCE
 from egocache.pipeline.builtin.sixdrepnet import head_squares
 from egocache.pipeline.faces import Face, crop_all
@@ -120,7 +120,7 @@ def measure(data: Path, scratch: Path) -> None:
     lips, heads = lip_squares(faces, landmarks, margin=0.2), head_squares(faces, margin=0.2)
     lip_crops = crop_all(faces, lips, 224, Image.Resampling.BICUBIC)
     with timed() as model_alone:
-        runtime = Runtime(DEVICE, fastest_dtype(DEVICE), Clip.batch_sizes[DEVICE.type])
+        runtime = Runtime(DEVICE, fastest_dtype(DEVICE), ClipLips.batch_sizes[DEVICE.type])
         encoder = ImageModel.of(ImageSettings(model=clip)).load(runtime)
         runtime.in_batches(len(faces), lambda batch: encoder(lip_crops[batch]))
     print(f"decoding alone {decoding}; CLIP alone {model_alone}")

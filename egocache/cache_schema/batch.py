@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egocache.cache_schema.sealed import Array
 from egocache.cache_schema.timing import frame_at
 from egocache.cache_schema.views import Features
+from egocache.support.arrays import Array
 from egocache.support.hardware import upload
 from egocache.support.settings import suggest
 

@@ -10,8 +10,9 @@ import numpy.typing as npt
 
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.recipe import Recipe
-from egocache.cache_schema.sealed import TEXT, Array, SealedGroup, SealedWriter
+from egocache.cache_schema.sealed import TEXT, SealedGroup, SealedWriter
 from egocache.cache_schema.timing import GRID_HZ, frame_at, frames_of
+from egocache.support.arrays import Array
 from egocache.support.errors import NotExtractedError
 
 Rows = npt.NDArray[np.intp]

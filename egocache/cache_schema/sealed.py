@@ -17,14 +17,13 @@ import numpy as np
 import numpy.typing as npt
 from numcodecs import VLenUTF8
 
+from egocache.support.arrays import Array
 from egocache.support.digests import digest_file, digest_json
 from egocache.support.errors import DamagedError
 from egocache.support.files import sync, write_json
 
 METADATA = "zarr.json"
 TEXT = "str"
-
-Array = npt.NDArray[Any]
 
 
 def write_group(path: Path, attributes: Mapping[str, object] | None = None) -> None:

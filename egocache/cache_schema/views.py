@@ -11,8 +11,9 @@ import numpy.typing as npt
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.entry import Entry, Rows
 from egocache.cache_schema.recipe import Recipe
-from egocache.cache_schema.sealed import TEXT, Array
+from egocache.cache_schema.sealed import TEXT
 from egocache.cache_schema.timing import GRID_HZ, frames_of
+from egocache.support.arrays import Array
 from egocache.support.errors import InputError
 
 _MOST_CELLS = 100_000

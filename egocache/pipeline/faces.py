@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
-import numpy.typing as npt
 from PIL import Image
 
 from egocache.pipeline.media.video import Picture
+from egocache.support.arrays import Floats
 
-Floats = npt.NDArray[np.floating]
 Size = int | tuple[int, int]  # pixels: a square's side, or width and height
 _Corners = tuple[float, float, float, float]  # left, top, right, bottom
 

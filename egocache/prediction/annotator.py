@@ -8,10 +8,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from egocache.cache_schema.annotations import MAX_GAP_S, Boxes
 from egocache.cache_schema.entry import Entry
-from egocache.cache_schema.sealed import Array
 from egocache.cache_schema.timing import GRID_HZ, frame_at, frames_of, to_ms
 from egocache.prediction.verdicts import Verdict
 from egocache.reporting.overlay import draw_pose
+from egocache.support.arrays import Array
 
 _WINDOW_FRAMES = 300
 _COLOURS = {True: "#2fd39e", False: "#ffa62b", None: "#c3a6ff"}  # by `to_wearer`

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL.ImageDraw import ImageDraw
 
-from egocache.cache_schema.sealed import Array
+from egocache.support.arrays import Array
 
 _AXIS_COLOURS = "#ff453a", "#30d158", "#3d9bff"  # across the face, down it, and out of it
 

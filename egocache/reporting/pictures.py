@@ -16,8 +16,7 @@ from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.timing import GRID_HZ, frame_at, frames_of
-from egocache.pipeline.builtin.clip import Clip as LipStage
-from egocache.pipeline.builtin.clip import lip_squares
+from egocache.pipeline.builtin.clip import ClipLips, lip_squares
 from egocache.pipeline.extraction.face_pass import take_face
 from egocache.pipeline.faces import Face, squares_around
 from egocache.pipeline.media.video import pictures_at
@@ -59,7 +58,7 @@ def take_samples(cache: Cache, recipes: Iterable[Recipe], clip: Clip, spans: Seq
         return {}
     ready = FaceRecipes.among(recipe for recipe in in_order(recipes) if standing(cache.store, recipe, clip).group)
     boxes = read_boxes(cache.store, clip.annotations["faces"])
-    stage = LipStage(LipStage.Settings.parse(ready.lips.settings if ready.lips else {}, "stage 'clip'"))
+    stage = ClipLips(ClipLips.Settings.parse(ready.lips.settings if ready.lips else {}, "stage 'clip'"))
     max_gap_s = 0 if clip.media.is_segment else stage.settings.max_gap_s
     chosen = sorted((frame, span) for span in spans for frame in _middle_frame(boxes, span, stage, max_gap_s))
     samples = {}
@@ -76,7 +75,7 @@ def take_samples(cache: Cache, recipes: Iterable[Recipe], clip: Clip, spans: Seq
     return samples
 
 
-def _middle_frame(boxes: Boxes, span: Span, stage: LipStage, max_gap_s: float) -> list[int]:
+def _middle_frame(boxes: Boxes, span: Span, stage: ClipLips, max_gap_s: float) -> list[int]:
     """Of the frames that have a face and that the lip encoder was given; empty if there are none."""
     frames = np.array(frames_of(span.start_ms, span.end_ms)[:: stage.frame_stride])
     in_view = frames[~np.isnan(boxes.at(span.speaker, frames, max_gap_s)[:, 0])]

@@ -14,10 +14,10 @@ from egocache.cache_schema.catalog import Catalog
 from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column, Recipe
-from egocache.cache_schema.sealed import Array
 from egocache.exchange.hdf5 import PIECE_STEPS
 from egocache.exchange.importing.source import MAX_STEP_VALUES, READS, ClipSteps, UnusableClipError
 from egocache.pipeline.media.container import stated_duration_s
+from egocache.support.arrays import Array
 from egocache.support.digests import visible_files
 from egocache.support.errors import InputError, MediaError
 from egocache.support.terminal import some

@@ -3,9 +3,9 @@
 import numpy as np
 import numpy.typing as npt
 
-_RESAMPLES = 500
+from egocache.support.arrays import Floats
 
-Floats = npt.NDArray[np.float64]
+_RESAMPLES = 500
 
 
 def mean_average_precision(labels: npt.ArrayLike, scores: npt.ArrayLike) -> float | None:

@@ -7,9 +7,9 @@ import torch
 from PIL.Image import Resampling
 from torch import Tensor
 
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.runtime import Runtime
-from egocache.pipeline.faces import Face, Floats, Size, crop_all, width_and_height
+from egocache.pipeline.faces import Face, Size, crop_all, width_and_height
+from egocache.support.arrays import Array, Floats
 
 _LARGEST_UPLOAD_PX = 448  # a larger square is shrunk sooner than it is copied
 

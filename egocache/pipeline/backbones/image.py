@@ -10,10 +10,10 @@ from PIL.Image import Resampling
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.cropping import crops_for
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
-from egocache.pipeline.faces import Face, Floats
+from egocache.pipeline.faces import Face
+from egocache.support.arrays import Array, Floats
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.image_model import ImageModel

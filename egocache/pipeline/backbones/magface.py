@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
+from egocache.support.arrays import Array
 from egocache.support.errors import InputError
 
 BLOCKS = {18: (2, 2, 2, 2), 50: (3, 4, 14, 3), 100: (3, 13, 30, 3)}

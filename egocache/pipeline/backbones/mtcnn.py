@@ -8,9 +8,9 @@ import torch
 from facenet_pytorch import MTCNN
 from PIL.Image import Resampling
 
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
 from egocache.pipeline.faces import Face, boxes_of, crop_all, squares_around
+from egocache.support.arrays import Array
 
 _ONET_PX = 48
 _SEARCH_PX = 96

@@ -3,7 +3,7 @@
 import numpy as np
 
 from egocache.cache_schema.recipe import Column
-from egocache.cache_schema.sealed import Array
+from egocache.support.arrays import Array
 
 POSE_COLUMNS = {
     "values": Column.of("float32", feature=3),  # pitch, yaw, roll in radians

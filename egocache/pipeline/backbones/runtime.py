@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from egocache.cache_schema.sealed import Array
+from egocache.support.arrays import Array
 from egocache.support.hardware import computing_in, upload
 from egocache.support.terminal import log
 

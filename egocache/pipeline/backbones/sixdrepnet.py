@@ -7,10 +7,10 @@ import torch
 from PIL.Image import Resampling
 from torch import Tensor, nn
 
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.cropping import crops_for
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
-from egocache.pipeline.faces import Face, Floats
+from egocache.pipeline.faces import Face
+from egocache.support.arrays import Array, Floats
 from egocache.support.errors import InputError
 
 _SIZE_PX = 224

@@ -9,10 +9,10 @@ import torch
 import transformers
 from torch import nn
 
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.pretrained import load_pretrained, loading
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform
+from egocache.support.arrays import Array
 
 _STEP_SAMPLES = 320
 _FIRST_STEP_SAMPLES = 400  # the convolutions' reach; they are not padded

@@ -11,13 +11,13 @@ from pydantic import Field
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings, Library
-from egocache.pipeline.faces import Face, Floats
+from egocache.pipeline.faces import Face
 from egocache.pipeline.media.video import Picture
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.face import Sightings
 from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
+from egocache.support.arrays import Array, Floats
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime

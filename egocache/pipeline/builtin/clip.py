@@ -9,10 +9,10 @@ from pydantic import Field
 
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings
 from egocache.pipeline.faces import Face, boxes_of
 from egocache.pipeline.stage import FaceSettings, FaceStage
+from egocache.support.arrays import Array
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
@@ -23,7 +23,7 @@ _DROP_PER_BOX_HEIGHT = 0.38
 _MOUTH_IN_BOX = (0.5, 0.76)
 
 
-class Clip(FaceStage):
+class ClipLips(FaceStage):
     upstream = ("landmarks",)
     file_settings = ("model",)
     batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 16, "cuda": 256}

@@ -10,12 +10,12 @@ from pydantic import Field
 
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.bundled import mtcnn_files
 from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings
 from egocache.pipeline.builtin.landmark_pose import fit_rotation
 from egocache.pipeline.faces import Face, boxes_of, crop_all, squares_around
 from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
+from egocache.support.arrays import Array
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime

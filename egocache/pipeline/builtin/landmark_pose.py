@@ -7,10 +7,10 @@ import numpy as np
 
 from egocache.cache_schema.entry import Entry, Steps
 from egocache.cache_schema.recipe import Column
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.rotations import POSE_COLUMNS, pose_columns
 from egocache.pipeline.stage import DerivedStage
 from egocache.pipeline.stage.clip_data import ClipData
+from egocache.support.arrays import Array
 
 # An average face in millimetres: x to the picture's right, y down, z out of the face.
 _FACE_MM = np.array([[-31.5, 0, 0], [31.5, 0, 0], [0, 36, 30], [-26, 72.5, 3], [26, 72.5, 3]])

@@ -8,10 +8,10 @@ from pydantic import Field
 
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.bundled import mtcnn_files
 from egocache.pipeline.faces import Face
 from egocache.pipeline.stage import FaceSettings, FaceStage
+from egocache.support.arrays import Array
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime

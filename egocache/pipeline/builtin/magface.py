@@ -9,13 +9,13 @@ from pydantic import Field
 
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.bundled import mtcnn_files
 from egocache.pipeline.backbones.weights import file_or_download
 from egocache.pipeline.builtin.landmarks import MIN_CONFIDENCE
-from egocache.pipeline.faces import Face, Floats, boxes_of
+from egocache.pipeline.faces import Face, boxes_of
 from egocache.pipeline.stage import Precision
 from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
+from egocache.support.arrays import Array, Floats
 from egocache.support.errors import InputError
 
 if TYPE_CHECKING:

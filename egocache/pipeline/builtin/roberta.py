@@ -10,7 +10,7 @@ from pydantic import Field
 
 from egocache.cache_schema.entry import Entry, Steps
 from egocache.cache_schema.recipe import Column
-from egocache.cache_schema.sealed import TEXT, Array
+from egocache.cache_schema.sealed import TEXT
 from egocache.cache_schema.seen import Seen
 from egocache.pipeline.backbones.model_config import read_config
 from egocache.pipeline.backbones.roberta.dialogue import TURN_TYPES, ContextSettings, Dialogue
@@ -18,6 +18,7 @@ from egocache.pipeline.backbones.roberta.finetuned import FineTuning
 from egocache.pipeline.backbones.weights import hub_file
 from egocache.pipeline.stage import DerivedStage, Precision
 from egocache.pipeline.stage.clip_data import ClipData
+from egocache.support.arrays import Array
 from egocache.support.errors import InputError
 from egocache.support.settings import as_text
 from egocache.support.terminal import log

@@ -9,11 +9,11 @@ from pydantic import Field
 
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.rotations import POSE_COLUMNS, pose_columns, rotation_from_6d
 from egocache.pipeline.backbones.weights import file_or_download
 from egocache.pipeline.faces import Face, boxes_of
 from egocache.pipeline.stage import FaceSettings, FaceStage, Precision
+from egocache.support.arrays import Array
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
@@ -26,7 +26,7 @@ _ADVICE = (
 )
 
 
-class SixDRepNet(FaceStage):
+class SixDRepNetPose(FaceStage):
     file_settings = ("weights",)
     batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 8, "cuda": 256}
 

@@ -11,12 +11,13 @@ from pydantic import Field
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column, Facet
-from egocache.cache_schema.sealed import TEXT, Array
+from egocache.cache_schema.sealed import TEXT
 from egocache.pipeline.backbones.bundled import vad_files
 from egocache.pipeline.backbones.weights import hub_file
 from egocache.pipeline.builtin.whisper import WHISPER, WhisperBackbone, whisper_config
 from egocache.pipeline.stage.audio import Speech, UtteranceStage
 from egocache.pipeline.stage.clip_data import ClipData
+from egocache.support.arrays import Array
 from egocache.support.digests import remembered_digest
 from egocache.support.errors import InputError
 

@@ -22,7 +22,7 @@ _PIECE_STEPS = 1024
 _COEFFICIENTS = 19
 
 
-class Voice(DetectionStage):
+class VoiceActivity(DetectionStage):
     rate_hz: float = SAMPLE_RATE_HZ / _STEP_SAMPLES
 
     def files(self) -> dict[str, Path]:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, ClassVar
 from pydantic import Field
 
 from egocache.cache_schema.recipe import Column
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.model_config import Layer, check_layer, read_config
 from egocache.pipeline.backbones.weights import hub_file
 from egocache.pipeline.stage import AudioSettings, AudioStage, Precision, Speech
+from egocache.support.arrays import Array
 from egocache.support.errors import InputError
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from egocache.cache_schema.recipe import Column
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.builtin.whisper import Whisper, WhisperSettings
 from egocache.pipeline.media import noise
 from egocache.pipeline.media.audio import Waveform
 from egocache.pipeline.stage import Speech
+from egocache.support.arrays import Array
 from egocache.support.digests import digest_json
 from egocache.support.settings import as_list
 

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.fft import dct
 
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform
+from egocache.support.arrays import Array
 
 _BANDS = 32
 _LOWEST_HZ, _HIGHEST_HZ = 100, 7000

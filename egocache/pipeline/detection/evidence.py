@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.ndimage import gaussian_filter1d, uniform_filter1d
 
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.detection.speech import STEP_S, Voice, steps_in
+from egocache.support.arrays import Array
 
 CONVINCING = 6.0  # this much evidence names a face as the speaker
 

@@ -8,10 +8,10 @@ import torch
 from facenet_pytorch import MTCNN
 
 from egocache.cache_schema.clip import Media
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.media.aspect import stretch_of, stretched
-from egocache.pipeline.media.video import Picture, Sample, sample_pictures
+from egocache.pipeline.media.video import Picture, TimedPicture, sample_pictures
+from egocache.support.arrays import Array
 from egocache.support.prefetch import prefetched
 
 SMALLEST_FACE_PX = 20  # pictures are shrunk until the smallest wanted face has this size
@@ -25,7 +25,7 @@ class FaceFinder:
         self._mtcnn.to(memory_format=torch.channels_last)  # otherwise pooling takes longer than all the convolutions
         self._runtime, self._min_size_px = runtime, min_size_px
 
-    def scan(self, media: Media, stride: int) -> Iterator[tuple[Sample, Array]]:
+    def scan(self, media: Media, stride: int) -> Iterator[tuple[TimedPicture, Array]]:
         """Each sampled picture with its faces [n, 5]: x, y, width and height in that picture, and confidence."""
         stretch = stretch_of(media)
         for batch in prefetched(self._batches(media, stride)):
@@ -33,7 +33,7 @@ class FaceFinder:
             found = dict(zip(distinct, self._find([stretched(p, stretch) for p in distinct.values()]), strict=True))
             yield from ((sample, found[id(sample.picture)] / np.r_[stretch, 1]) for sample in batch)
 
-    def _batches(self, media: Media, stride: int) -> Generator[list[Sample], None, None]:
+    def _batches(self, media: Media, stride: int) -> Generator[list[TimedPicture], None, None]:
         samples = sample_pictures(media, stride, self._scale_for)
         for _, alike in groupby(samples, lambda sample: sample.picture.shape):
             while batch := list(islice(alike, _CHUNK_PICTURES)):

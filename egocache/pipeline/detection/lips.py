@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from egocache.cache_schema.annotations import Boxes
 from egocache.cache_schema.clip import Media
-from egocache.cache_schema.sealed import Array
 from egocache.cache_schema.timing import GRID_HZ, frame_at
 from egocache.pipeline.backbones.mtcnn import LandmarkFinder
 from egocache.pipeline.backbones.runtime import Runtime
@@ -24,6 +23,7 @@ from egocache.pipeline.faces import Face, crop_all
 from egocache.pipeline.media.aspect import stretch_of, stretched
 from egocache.pipeline.media.video import pictures_at
 from egocache.pipeline.stage.detection import OnTime
+from egocache.support.arrays import Array
 from egocache.support.prefetch import prefetched
 
 _STRIDE = 2  # frames: 15 Hz is three samples to a syllable

@@ -9,10 +9,10 @@ from egocache.cache_schema.annotations import Boxes, Span
 from egocache.pipeline.detection.evidence import CONVINCING, Evidence, LipMotion
 from egocache.pipeline.detection.speech import LONGEST_STEPS, STEP_MS, Voice
 
-Speech = list[tuple[str, range]]  # speakers, and steps in which they speak
+SpokenSteps = list[tuple[str, range]]  # speakers, and steps in which they speak
 
 
-def speech_of(spans: Sequence[Span], voice: Voice) -> Speech:
+def speech_of(spans: Sequence[Span], voice: Voice) -> SpokenSteps:
     """The parts of these utterances for which the clip has sound, long ones in pieces."""
     pieces = [
         (span.speaker, steps[start : start + LONGEST_STEPS])
@@ -24,7 +24,7 @@ def speech_of(spans: Sequence[Span], voice: Voice) -> Speech:
 
 
 def name_faces(
-    boxes: Boxes, speech: Speech, voice: Voice, lips: Mapping[str, LipMotion], taken: set[str]
+    boxes: Boxes, speech: SpokenSteps, voice: Voice, lips: Mapping[str, LipMotion], taken: set[str]
 ) -> dict[str, str]:
     """A name for every track: its speaker's, or else one that is not `taken`. A speaker has one face at a time."""
     evidence = Evidence(voice, lips, [steps for _, steps in speech])

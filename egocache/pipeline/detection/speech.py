@@ -9,7 +9,7 @@ import numpy.typing as npt
 from scipy.signal import find_peaks
 
 from egocache.cache_schema.entry import Entry
-from egocache.cache_schema.sealed import Array
+from egocache.support.arrays import Array
 
 Flags = npt.NDArray[np.bool_]
 

@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image
 from scipy.optimize import linear_sum_assignment
 
-from egocache.cache_schema.sealed import Array
 from egocache.cache_schema.timing import GRID_HZ
-from egocache.pipeline.media.video import Picture, Sample
+from egocache.pipeline.media.video import Picture, TimedPicture
+from egocache.support.arrays import Array
 
 _THUMBNAIL_PX = 64
 _COLOUR_LEVELS = 6
@@ -58,7 +58,7 @@ class Tracker:
         self._closed: list[Array] = []
         self._spectrum: Array | None = None
 
-    def add(self, sample: Sample, faces: Array) -> None:
+    def add(self, sample: TimedPicture, faces: Array) -> None:
         """`faces` is [n, 5]: x, y, width and height in the sample's picture, and confidence."""
         self._close(sample.frame - self._max_unseen_s * GRID_HZ)
         shift = self._camera_shift(sample.picture)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from egocache.cache_schema.annotations import Span
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.detection.evidence import CONVINCING, Evidence, LipMotion
 from egocache.pipeline.detection.speech import LONGEST_STEPS, STEP_MS, Flags, Voice, runs_of, steps_in
+from egocache.support.arrays import Array
 
 UNSEEN = "unseen"
 

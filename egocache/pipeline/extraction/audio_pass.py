@@ -10,10 +10,10 @@ import numpy.typing as npt
 
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.entry import Steps
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.extraction.task import Task
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, sounds_at
 from egocache.pipeline.stage.audio import AudioStage, Speech, UtteranceStage
+from egocache.support.arrays import Array
 from egocache.support.digests import digest_json
 from egocache.support.prefetch import prefetched
 

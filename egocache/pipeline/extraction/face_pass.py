@@ -18,14 +18,14 @@ import numpy.typing as npt
 
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
-from egocache.cache_schema.sealed import Array
 from egocache.cache_schema.timing import GRID_HZ, frame_at
 from egocache.pipeline.extraction.task import Task
-from egocache.pipeline.faces import Face, Floats
+from egocache.pipeline.faces import Face
 from egocache.pipeline.media.aspect import stretch_of, stretched
 from egocache.pipeline.media.video import Picture, pictures_at
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.face import FaceStage, Sightings
+from egocache.support.arrays import Array, Floats
 from egocache.support.prefetch import prefetched
 
 _CHUNK_FACES = 128

@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image
 
 from egocache.cache_schema.clip import Media
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.media.container import open_media, picture_stream
 from egocache.pipeline.media.video import Picture
+from egocache.support.arrays import Array
 
 _MOST_STRETCH = 4  # beyond this, the file's tag is a mistake
 

@@ -49,13 +49,15 @@ def pictures_at(media: Media, frames: Iterable[int]) -> Iterator[Picture | None]
             yield None if shown is None else picture
 
 
-class Sample(NamedTuple):
+class TimedPicture(NamedTuple):
     frame: int
     picture: Picture
     scale: float  # from pixels of the file's picture to pixels of this one
 
 
-def sample_pictures(media: Media, stride: int, scale_for: Callable[[int], float]) -> Generator[Sample, None, None]:
+def sample_pictures(
+    media: Media, stride: int, scale_for: Callable[[int], float]
+) -> Generator[TimedPicture, None, None]:
     """Every `stride`-th frame that has a picture, to the clip's end, resized by `scale_for(shorter side)`."""
     with open_media(media) as container:
         stream = picture_stream(container)
@@ -76,7 +78,7 @@ def sample_pictures(media: Media, stride: int, scale_for: Callable[[int], float]
                 width, height = (max(round(side * scale), 1) for side in (shown.width, shown.height))
                 resized = reformatter.reformat(shown, width, height, "rgb24", interpolation="AREA")
                 converted, picture = shown, _upright(resized, shown)
-            yield Sample(frame, picture, scale)
+            yield TimedPicture(frame, picture, scale)
 
 
 def _upright(rgb: av.VideoFrame, decoded: av.VideoFrame) -> Picture:

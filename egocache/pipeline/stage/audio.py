@@ -10,10 +10,10 @@ from pydantic import Field
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Facet
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.media.audio import Waveform
 from egocache.pipeline.stage.base import Stage
 from egocache.pipeline.stage.clip_data import ClipData
+from egocache.support.arrays import Array
 from egocache.support.settings import Settings
 
 

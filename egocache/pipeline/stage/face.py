@@ -12,12 +12,12 @@ from egocache.cache_schema.annotations import MAX_GAP_S, Boxes
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Facet
-from egocache.cache_schema.sealed import Array
 from egocache.cache_schema.timing import GRID_HZ, frames_of
-from egocache.pipeline.faces import Face, Floats
+from egocache.pipeline.faces import Face
 from egocache.pipeline.media.video import Picture
 from egocache.pipeline.stage.base import Stage
 from egocache.pipeline.stage.clip_data import ClipData
+from egocache.support.arrays import Array, Floats
 from egocache.support.settings import Settings
 
 Frames = npt.NDArray[np.int64]

@@ -13,7 +13,7 @@ from tiny_roberta import write_tiny_roberta
 import egocache
 from egocache.cache_schema.annotations import Span
 from egocache.pipeline.backbones.roberta.context_tokens import MARKS, ContextTokenizer
-from egocache.pipeline.backbones.roberta.dialogue import TURN_TYPES, Age, ContextSettings, Dialogue, Role, Turn
+from egocache.pipeline.backbones.roberta.dialogue import TURN_TYPES, Age, ContextSettings, Dialogue, DialogueTurn, Role
 from egocache.pipeline.backbones.roberta.encoder import RobertaEncoder
 from egocache.pipeline.builtin import transcript
 from egocache.support.errors import InputError
@@ -108,9 +108,9 @@ def test_the_edges_of_the_window_and_overlapping_speech():
         (Role.SAME_SPEAKER, "same speaker", Age.WITHIN_4_S),
         (Role.WEARER, "", Age.NOT_YET),
         (Role.THIRD_PERSON, "ends with it", Age.DURING),
-        Turn(Role.CURRENT, "current"),
+        DialogueTurn(Role.CURRENT, "current"),
     ]
-    assert dialogue.turns(current, 0) == [Turn(Role.CURRENT, "current")]
+    assert dialogue.turns(current, 0) == [DialogueTurn(Role.CURRENT, "current")]
 
 
 def test_unknown_speakers_are_not_taken_for_one_person():
@@ -145,19 +145,25 @@ def test_the_mask_token_is_the_pretrained_one(short):
 
 
 def test_overlong_context_loses_its_oldest_words(short):
-    turns = [Turn(Role.THIRD_PERSON, "gone"), Turn(Role.WEARER, "a b c d e f g h i j"), Turn(Role.CURRENT, "x y z")]
+    turns = [
+        DialogueTurn(Role.THIRD_PERSON, "gone"),
+        DialogueTurn(Role.WEARER, "a b c d e f g h i j"),
+        DialogueTurn(Role.CURRENT, "x y z"),
+    ]
     context = short(turns)
     assert context.text == "[H] [EA] d e f g h i j [C] [NEA] x y z"
     assert context.types == (0, 0, *[TURN_TYPES.index((Role.WEARER, Age.DURING))] * 8, *[0] * 6)
-    assert short([*turns[:2], Turn(Role.CURRENT, "a b c d e f g h i j k l m")]).text == (
+    assert short([*turns[:2], DialogueTurn(Role.CURRENT, "a b c d e f g h i j k l m")]).text == (
         "[H] [C] [NEA] c d e f g h i j k l m"
     )
-    assert short([Turn(Role.CURRENT, "start" + "的" * 50)]).text.endswith("的的")
+    assert short([DialogueTurn(Role.CURRENT, "start" + "的" * 50)]).text.endswith("的的")
 
 
 @given(st.lists(st.lists(st.sampled_from([*SPECIAL, "hi", " ", "\n"])).map("".join), max_size=5))
 def test_marks_in_speech_stay_text_and_the_limit_holds(short, texts):
-    context = short([*(Turn(Role.WEARER, text) for text in texts[1:]), Turn(Role.CURRENT, "".join(texts[:1]))])
+    context = short(
+        [*(DialogueTurn(Role.WEARER, text) for text in texts[1:]), DialogueTurn(Role.CURRENT, "".join(texts[:1]))]
+    )
     special = [name for token in context.ids if (name := short.tokenizer.id_to_token(token)) in SPECIAL]
     assert special == ["<s>", "[H]", *["[EA]"] * (len(special) - 5), "[C]", "[NEA]", "</s>"]
     assert len(special) - 5 <= len(texts[1:])

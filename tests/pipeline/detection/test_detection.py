@@ -26,7 +26,7 @@ from egocache.pipeline.detection.tracking import Tracker
 from egocache.pipeline.detection.turns import Turn, find_turns, join, mark_wearer, spans_of, split_long
 from egocache.pipeline.extraction.face_pass import take_face
 from egocache.pipeline.media.audio import whole_sound
-from egocache.pipeline.media.video import Sample, pictures_at
+from egocache.pipeline.media.video import TimedPicture, pictures_at
 
 VIDEO = SHARED / "video"
 
@@ -191,7 +191,7 @@ def track_lengths(views):
         for who, x in people.items():
             picture[100:135, x : x + 30] = heads[who]
         faces = [(x - camera_x + 4, 104, 22, 22, 1.0) for x in people.values() if camera_x <= x < camera_x + 290]
-        tracker.add(Sample(3 * index, picture[:, camera_x : camera_x + 320], 1.0), np.array(faces).reshape(-1, 5))
+        tracker.add(TimedPicture(3 * index, picture[:, camera_x : camera_x + 320], 1.0), np.array(faces).reshape(-1, 5))
     return [len(track) for track in tracker.finish()]
 
 

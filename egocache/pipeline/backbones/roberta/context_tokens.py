@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from egocache.pipeline.backbones.pretrained import loading
-from egocache.pipeline.backbones.roberta.dialogue import TURN_TYPES, ContextSettings, Role, Turn
+from egocache.pipeline.backbones.roberta.dialogue import TURN_TYPES, ContextSettings, DialogueTurn, Role
 
 # Each mark's embedding starts as the mean of this text's.
 MARKS = {"[H]": " Earlier:", "[C]": " Now:", "[EA]": " Me:", "[NEA]": " Them:"}
@@ -43,7 +43,7 @@ class ContextTokenizer:
         self._settings, self._with_types = settings, with_types
         self._spell = functools.lru_cache(maxsize=1 << 16)(self._ids_of)
 
-    def __call__(self, turns: Sequence[Turn]) -> Context:
+    def __call__(self, turns: Sequence[DialogueTurn]) -> Context:
         """Filled from the newest word backwards, while there is room. A turn that is cut keeps its mark."""
         opening = self._marks(0, "[H]")
         room = self._settings.max_tokens - 2 - len(opening)
@@ -65,7 +65,7 @@ class ContextTokenizer:
             text=" ".join(word.text for word in words),
         )
 
-    def _newest_words(self, turn: Turn, turn_type: int, room: int) -> tuple[list[_Word], bool]:
+    def _newest_words(self, turn: DialogueTurn, turn_type: int, room: int) -> tuple[list[_Word], bool]:
         """Those that fit, newest first, and whether the whole turn does."""
         words: list[_Word] = []
         for text in reversed(turn.text.split()):

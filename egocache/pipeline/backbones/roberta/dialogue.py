@@ -38,7 +38,7 @@ class Age(IntEnum):
     EARLIER = 4
 
 
-class Turn(NamedTuple):
+class DialogueTurn(NamedTuple):
     role: Role
     text: str
     age: Age = Age.DURING
@@ -64,7 +64,7 @@ class Dialogue:
         spans = [transcript.tracks[track] for track in steps.track]
         return cls(dict(zip(spans, steps.columns["values"].tolist(), strict=True)), wearer)
 
-    def turns(self, current: Span, context_s: float) -> list[Turn]:
+    def turns(self, current: Span, context_s: float) -> list[DialogueTurn]:
         """Every other utterance that reaches into the window, in order of their starts, and then the current one.
 
         Words have no times. So an utterance that began before the window keeps all of its words, and one that
@@ -76,11 +76,13 @@ class Dialogue:
         inside = [self._spans[first + index] for index in np.flatnonzero(self._ends_ms[first:stop] > opens_ms)]
         inside.sort(key=lambda span: (span.start_ms, min(span.end_ms, closes_ms + 1), span.speaker))
         history = [
-            Turn(self._role(span, current), self._texts[span] if span.end_ms <= closes_ms else "", _age(span, current))
+            DialogueTurn(
+                self._role(span, current), self._texts[span] if span.end_ms <= closes_ms else "", _age(span, current)
+            )
             for span in inside
             if span != current
         ]
-        return [*history, Turn(Role.CURRENT, self._texts[current])]
+        return [*history, DialogueTurn(Role.CURRENT, self._texts[current])]
 
     def _role(self, span: Span, current: Span) -> Role:
         if span.speaker == self._wearer:

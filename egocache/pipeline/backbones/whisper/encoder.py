@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu
 from torch.nn.utils.rnn import pad_sequence
 
-from egocache.cache_schema.sealed import Array
 from egocache.pipeline.backbones.kernels import attend, pack_linears
 from egocache.pipeline.backbones.pretrained import load_pretrained
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform
+from egocache.support.arrays import Array
 
 _WINDOW_STEPS = 1500
 _STEP_SAMPLES = 320

@@ -18,7 +18,7 @@ USUAL_WEARER = "0"
 TEST_CLIPS = "test clips, which have no annotations"
 
 
-def clean(clip: schema.Clip, split: str, group: str, media: MediaRef, dropped: Counter[str]) -> SourceClip:
+def clean(clip: schema.AnnotatedClip, split: str, group: str, media: MediaRef, dropped: Counter[str]) -> SourceClip:
     """Adds what it drops or changes to `dropped`, where some reasons may get a count of 0."""
     wearer = _wearer(clip)
     return SourceClip(
@@ -42,19 +42,19 @@ def _speaker(written: str | None, people: Collection[str]) -> str:
     return person if person in people else UNKNOWN_SPEAKER
 
 
-def _wearer(clip: schema.Clip) -> str:
+def _wearer(clip: schema.AnnotatedClip) -> str:
     wearer = clip.camera_wearer or next((person for person in clip.persons if person.camera_wearer), None)
     return _person_id(wearer.person_id) if wearer else USUAL_WEARER
 
 
-def _span(speaker: str, start_s: float, end_s: float, clip: schema.Clip) -> Span:
+def _span(speaker: str, start_s: float, end_s: float, clip: schema.AnnotatedClip) -> Span:
     """The part of an interval that lies within the clip."""
     duration_s = clip.frame_count / FRAME_RATE_HZ
     start_ms, end_ms = (to_ms(min(max(time_s, 0), duration_s)) for time_s in (start_s, end_s))
     return Span(speaker, start_ms, end_ms)
 
 
-def _utterances(clip: schema.Clip, wearer: str, dropped: Counter[str]) -> list[Utterance]:
+def _utterances(clip: schema.AnnotatedClip, wearer: str, dropped: Counter[str]) -> list[Utterance]:
     people = {wearer, UNKNOWN_SPEAKER, *(_person_id(person.person_id) for person in clip.persons)}
     positive = _talking_spans(clip, people, dropped)
     spans = sorted(positive, key=lambda span: (span.start_ms, span.end_ms, span.speaker))
@@ -67,7 +67,7 @@ def _utterances(clip: schema.Clip, wearer: str, dropped: Counter[str]) -> list[U
     ]
 
 
-def _talking_spans(clip: schema.Clip, people: Collection[str], dropped: Counter[str]) -> dict[Span, bool]:
+def _talking_spans(clip: schema.AnnotatedClip, people: Collection[str], dropped: Counter[str]) -> dict[Span, bool]:
     """Each distinct span, and whether it is addressed to the wearer."""
     positive: dict[Span, bool] = {}
     for segment in clip.social_segments_talking or ():
@@ -89,7 +89,9 @@ def _talking_spans(clip: schema.Clip, people: Collection[str], dropped: Counter[
     return positive
 
 
-def _texts(clip: schema.Clip, spans: list[Span], people: Collection[str], dropped: Counter[str]) -> dict[Span, str]:
+def _texts(
+    clip: schema.AnnotatedClip, spans: list[Span], people: Collection[str], dropped: Counter[str]
+) -> dict[Span, str]:
     """Each transcription goes to the utterance of its speaker that it overlaps most."""
     pieces: defaultdict[Span, list[tuple[Span, str]]] = defaultdict(list)
     for record in clip.transcriptions or ():
@@ -109,7 +111,7 @@ def _texts(clip: schema.Clip, spans: list[Span], people: Collection[str], droppe
     return {span: " ".join(text for _, text in sorted(found)) for span, found in pieces.items()}
 
 
-def _faces(clip: schema.Clip, dropped: Counter[str]) -> Boxes:
+def _faces(clip: schema.AnnotatedClip, dropped: Counter[str]) -> Boxes:
     owners: list[str] = []
     boxes: list[schema.Box] = []
     for person in clip.persons:

@@ -57,7 +57,7 @@ class Download:
         """The annotation file of each of these splits that has one."""
         return {split: file for split in splits if (file := self.annotations / f"av_{split}.json").is_file()}
 
-    def media(self, video_uid: str, clip: schema.Clip) -> MediaRef:
+    def media(self, video_uid: str, clip: schema.AnnotatedClip) -> MediaRef:
         """The best file that holds the clip or, with none, where `--datasets clips` would put it."""
         for folder, version in product(MEDIA_FOLDERS, (*VERSIONS, "")):
             uid = video_uid if folder.whole_videos else clip.clip_uid

@@ -105,7 +105,7 @@ def _origins(folder: Path, uids: Set[str]) -> dict[str, Origin]:
     return {uid: found.get(uid, Origin(group=uid)) for uid in uids}
 
 
-def _clip(root: Path, uid: str, frame_count: int, dropped: Counter[str]) -> schema.Clip:
+def _clip(root: Path, uid: str, frame_count: int, dropped: Counter[str]) -> schema.AnnotatedClip:
     talking_file = root / "result_TTM" / f"{uid}.json"  # a silent clip has none
     talking = [
         schema.TalkingSegment(
@@ -124,7 +124,7 @@ def _clip(root: Path, uid: str, frame_count: int, dropped: Counter[str]) -> sche
             boxes[str(row.person)].append(row)
         for person, track in boxes.items():
             tracks.setdefault(person, []).append(schema.Track(file.stem, track))
-    return schema.Clip(
+    return schema.AnnotatedClip(
         clip_uid=uid,
         video_start_frame=0,
         clip_start_frame=0,

@@ -50,7 +50,7 @@ class Transcription(Struct):
     transcription: str | None
 
 
-class Clip(Struct):
+class AnnotatedClip(Struct):
     clip_uid: str
     video_start_frame: int
     clip_start_frame: int
@@ -67,7 +67,7 @@ class Clip(Struct):
 
 class Video(Struct):
     video_uid: str
-    clips: list[Clip]
+    clips: list[AnnotatedClip]
 
 
 class Annotations(Struct):
