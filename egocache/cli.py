@@ -1,8 +1,5 @@
 """The command line: thin commands over the Python API. Nothing heavy is imported until one runs."""
 
-import dataclasses
-import json
-import logging
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import egocache
+from egocache.display import show, show_remarks
 from egocache.support.errors import EgocacheError, InputError
 
 app = typer.Typer(
@@ -305,27 +303,14 @@ def _parse(assignments: list[str] | None) -> dict[str, object]:
     return parse_assignments(assignments or [])
 
 
-def _finish(result: Any, as_json: bool, failed: bool = False) -> None:
-    from egocache.display import show
-
-    if as_json:
-        print(json.dumps(dataclasses.asdict(result), indent=2))
-    else:
-        show(result)
+def _finish(result: object, as_json: bool, failed: bool = False) -> None:
+    show(result, as_json)
     if failed:
         raise typer.Exit(1)
 
 
-class _Remarks(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # sys.stderr is looked up each time, since a progress bar replaces it to keep lines above itself.
-        print("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
-
-
 def main() -> None:
-    log = logging.getLogger("egocache")
-    log.handlers, log.propagate = [_Remarks()], False
-    log.setLevel(logging.INFO)
+    show_remarks()
     try:
         app(prog_name="egocache")
     except EgocacheError as error:

@@ -21,6 +21,10 @@ class Trained:
     run: str
     val: "Evaluation | None"  # None if the cache has no labelled val split
 
+    def describe(self) -> str:
+        score = self.val.describe() if self.val else "There is no val score, as the cache has no labelled val split."
+        return f"Run: {self.run}\n{score}"
+
 
 def train_head(
     head: Location,

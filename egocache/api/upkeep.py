@@ -25,6 +25,14 @@ class Verification:
     recomputed: int
     damaged: list[integrity.Damage]
 
+    def describe(self) -> str:
+        lines = [f"Damaged: {d.what}{f' of clip {d.clip}' if d.clip else ''}: {d.cause}" for d in self.damaged]
+        lines.append(
+            f"Checked {self.checked:,} entries, recomputed {self.recomputed:,}: {len(self.damaged):,} damaged."
+        )
+        lines += dict.fromkeys(f"To repair: {damage.mend}" for damage in self.damaged)
+        return "\n".join(lines)
+
 
 def verify(cache: Location | None = None, *, recompute: int = 0, device: str = "auto") -> Verification:
     """Check every checksum, and recompute that many clips to compare. `extract` repairs what is found."""

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from egocache import api
 from egocache.support.digests import visible_files
 from egocache.support.errors import EgocacheError, InputError
-from egocache.support.terminal import log
+from egocache.support.settings import command
+from egocache.support.terminal import log, percent, table
 
 if TYPE_CHECKING:
     from egocache.heads.scoring.evaluation import Evaluation
@@ -32,6 +33,18 @@ class DemoReport:
     cache: str
     heads: dict[str, "Evaluation"]
     report: str  # an HTML file
+
+    def describe(self) -> str:
+        rows = [(name, percent(s.map), percent(s.accuracy), s.run) for name, s in self.heads.items()]
+        return (
+            f"\n{_CAVEAT}\n\n{table(('EgoAdapt with', 'Val mAP', 'Accuracy', 'Run'), rows)}\n\n"
+            f"Open {self.report} in a browser, or look around with:\n  {command('status', '--cache', self.cache)}\n"
+            "Next, with a licence for Ego4D:\n"
+            "  pip install ego4d\n"
+            "  ego4d -o ego4d --datasets annotations clips --benchmarks av\n"
+            "  egocache extract ego4d --for egoadapt\n"
+            "  egocache train-head egoadapt"
+        )
 
 
 def run_demo(out: Path, device: str = "auto") -> DemoReport:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.sealed import read_attributes, write_group
@@ -27,6 +29,16 @@ class GarbageReport:
     size_bytes: int
     removed: bool
     live_writers: int  # while there are any, only abandoned files are listed
+
+    def describe(self) -> str:
+        lines = [f"{decimal(item.size_bytes):>10}  {item.path}: {item.reason}" for item in self.items]
+        verb = "Removed" if self.removed else "Would remove"
+        lines.append(f"{verb} {len(self.items):,} items, {decimal(self.size_bytes)}.")
+        if self.items and not self.removed:
+            lines.append("Add --delete to remove them.")
+        if self.live_writers:
+            lines.append("Something is writing to this cache, so only abandoned files were considered.")
+        return "\n".join(lines)
 
 
 def protect(cache: Cache, run: Path, recipes: Sequence[Recipe]) -> None:

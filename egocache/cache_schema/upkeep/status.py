@@ -4,12 +4,14 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from rich.filesize import decimal
+
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.clip import DETECTION_STAGES
 from egocache.cache_schema.coverage import Condition, coverage
 from egocache.cache_schema.recipe import Recipe
 from egocache.support.settings import command
-from egocache.support.terminal import log
+from egocache.support.terminal import log, some, table
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,15 @@ class RecipeStatus:
     problems: list[Problem]
     warnings: list[str]
 
+    def remarks(self) -> list[str]:
+        if not self.current:
+            return [f"{self.recipe} is not current. {'; '.join(self.changes)}"]
+        clips: dict[str, list[str]] = {}
+        for problem in self.problems:
+            clips.setdefault(f"{problem.reason} ({problem.condition})", []).append(problem.clip)
+        problems = [f"{self.stage}, clip {some(names)}: {reason}" for reason, names in clips.items()]
+        return problems + [f"{self.stage}, {warning}" for warning in self.warnings]
+
 
 @dataclass(frozen=True)
 class Status:
@@ -40,6 +51,28 @@ class Status:
     utterances: int
     labelled: dict[str, int]  # by split
     recipes: list[RecipeStatus]
+
+    def describe(self) -> str:
+        dataset = f"{self.cache}: {describe_dataset(self.clips, self.utterances, self.labelled)}"
+        if not self.recipes:
+            return f"{dataset}\nNo features yet. See: egocache extract --help"
+        rows = [
+            (
+                ("* " if r.current else "  ") + r.recipe,
+                f"{r.ready:,}/{r.ready + len(r.problems):,}",
+                decimal(r.size_bytes),
+                "" if r.present_share is None else f"{1 - r.present_share:.0%}",
+                " ".join(f"{key}={value}" for key, value in r.settings.items()),
+            )
+            for r in self.recipes
+        ]
+        lines = [
+            dataset,
+            table(("Recipe", "Clips", "Size", "Masked", "Settings"), rows),
+            "* is what readers get. To choose another: egocache use STAGE@KEY",
+            *(remark for recipe in self.recipes for remark in recipe.remarks()),
+        ]
+        return "\n".join(lines)
 
 
 def describe_dataset(clips: int, utterances: int, labelled: dict[str, int]) -> str:

@@ -15,6 +15,7 @@ from egocache.heads.scoring.robustness import Robustness, measure_robustness
 from egocache.heads.scoring.scored_split import Scored, in_view
 from egocache.support.errors import InputError
 from egocache.support.files import write_csv
+from egocache.support.terminal import percent, some, table
 
 Unit = Literal["utterance", "frame", "face frame"]
 
@@ -45,6 +46,30 @@ class Evaluation:
     skipped_clips: list[str]
     scores: list[Score]
     robustness: Robustness | None
+
+    def describe(self) -> str:
+        headline = f"mAP {percent(self.map)}, accuracy {self.accuracy:.1f}"
+        inputs = ", ".join(f"{role}={recipe}" for role, recipe in self.inputs.items()) or "none"
+        rows = [
+            (
+                *(s.unit, "kept" if s.unknown_speakers else "left out", f"{s.rows:,}", percent(s.map)),
+                *(" to ".join(map(percent, s.map_interval or [None])), percent(s.accuracy)),
+            )
+            for s in self.scores
+        ]
+        lines = [
+            f"{self.split}: {headline}, on {self.utterances:,} utterances of known speakers",
+            f"Expected calibration error {self.calibration_error:.3f}. Inputs from the cache: {inputs}\n",
+            table(("Unit", "Unknown speakers", "Rows", "mAP", "95% interval", "Accuracy"), rows),
+        ]
+        titles = {"snr_db": "SNR (dB)", "faces_removed": "Share of faces removed", "people": "People", "clips": "Clip"}
+        for name, points in vars(self.robustness).items() if self.robustness else ():
+            if points:
+                cells = [(p.at, f"{p.utterances:,}", percent(p.map), percent(p.accuracy)) for p in points]
+                lines += ["", table((titles[name], "Utterances", "mAP", "Accuracy"), cells)]
+        if self.skipped_clips:
+            lines.append(f"This covers {self.coverage:.1%} of the split. Left out: {some(self.skipped_clips)}.")
+        return "\n".join(lines)
 
 
 def has_val(cache: Cache) -> bool:

@@ -25,6 +25,9 @@ class Submission:
     segments: int
     rows: int
 
+    def describe(self) -> str:
+        return f"Wrote {self.path}: a score for each of the {self.rows:,} face images of {self.segments:,} segments."
+
 
 def write_submission(run: Run, cache: Cache, path: Path, device: str) -> Submission:
     """Every image gets its segment's score, as in the official baseline. An incomplete file is never written."""

@@ -26,7 +26,7 @@ from egocache.support.files import write_atomically, write_csv
 from egocache.support.hardware import choose_device
 from egocache.support.registry import describe_error, is_file_reference, name_of
 from egocache.support.settings import Settings, as_options, read_settings
-from egocache.support.terminal import log
+from egocache.support.terminal import log, table
 
 _MOST_RUNS = 10_000
 
@@ -99,6 +99,14 @@ class Sweep:
     out: str
     rows: list[Summary]
     failures: dict[str, str]  # run -> cause
+
+    def describe(self) -> str:
+        lines = [
+            table(HEADER, (row.cells() for row in self.rows)),
+            f"Mean ± standard deviation, per utterance of known speakers. Runs, CSV and Markdown are in {self.out}.",
+            *(f"Failed: {run}: {cause}" for run, cause in self.failures.items()),
+        ]
+        return "\n".join(lines)
 
 
 def sweep(

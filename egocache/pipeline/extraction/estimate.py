@@ -8,6 +8,7 @@ from itertools import cycle
 from pathlib import Path
 
 import msgspec
+from rich.filesize import decimal
 
 from egocache.cache_schema.catalog import Catalog
 from egocache.cache_schema.coverage import standing
@@ -19,7 +20,7 @@ from egocache.pipeline.extraction.plan import Job, Plan, select
 from egocache.pipeline.extraction.scratch import scratch_copy
 from egocache.pipeline.stage import AudioStage, FaceStage, Stage
 from egocache.pipeline.stage.clip_data import ClipData
-from egocache.support.terminal import log
+from egocache.support.terminal import duration, log, some, table
 
 _SAMPLE_CLIPS = 3
 _SAMPLE_SPEECH_S = 8
@@ -43,6 +44,16 @@ class Estimate:
     seconds: float
     size_bytes: int
     stages: list[StageEstimate]
+
+    def describe(self) -> str:
+        total = (
+            f"Would compute {self.to_compute:,} entries and reuse {self.reused:,}: about "
+            f"{duration(self.seconds)} in one process on this machine, and {decimal(self.size_bytes)}."
+        )
+        rows = [
+            (s.recipe, len(s.clips), duration(s.seconds), decimal(s.size_bytes), some(s.clips, 2)) for s in self.stages
+        ]
+        return f"{table(('Recipe', 'Clips', 'Time', 'Disk', 'Which'), rows)}\n{total}" if rows else total
 
 
 def estimate(store: Store, scratch: Store, detectors: Detectors, splits: Sequence[str], device: str) -> Estimate:

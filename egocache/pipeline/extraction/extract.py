@@ -33,6 +33,14 @@ class ExtractReport:
     warnings: list[str]
     recipes: list[str]
 
+    def describe(self) -> str:
+        lines = [f"Computed {self.computed:,}, reused {self.reused:,}, failed {self.failed:,} (stage, clip) entries."]
+        stages: dict[tuple[str, str], list[str]] = {}
+        for failure in self.failures:
+            stages.setdefault((failure["clip"], failure["cause"]), []).append(failure["stage"])
+        lines += [f"Failed: clip {clip} ({', '.join(names)}): {cause}" for (clip, cause), names in stages.items()]
+        return "\n".join(lines)
+
 
 def extract(
     store: Store,
