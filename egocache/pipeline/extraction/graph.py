@@ -154,7 +154,7 @@ def _describe(name: str, own_file: str | None, stage: Stage, upstream: dict[str,
     try:
         msgspec.convert(msgspec.to_builtins(recipe), Recipe)  # or it would be stored, and never read back
     except msgspec.ValidationError as error:
-        raise InputError(f"Stage '{name}' declares something wrongly: {error}. See docs/extending.md.") from None
+        raise InputError(f"Stage '{name}' declares something wrongly: {error}. See docs/own-stage.md.") from None
     return recipe
 
 
