@@ -1,4 +1,4 @@
-"""SICNet's conversational branch on AMI's addressee labels: the table in docs/text.md.
+"""SICNet's conversational branch on AMI's addressee labels: the table in docs/finetuning.md.
 
 python benchmarks/sicnet_ami.py AMI_TABLES --out DIR [--rows NAME...]
 

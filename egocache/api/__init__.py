@@ -2,8 +2,10 @@
 
 from egocache.api.features import dry_run, export, extract, import_features, ingest
 from egocache.api.opening import open
-from egocache.api.results import predict, report
-from egocache.api.runs import evaluate, finetune, submit, sweep, train_head
+from egocache.api.predicting import predict
+from egocache.api.results import report
+from egocache.api.runs import finetune, train_head
+from egocache.api.scoring import evaluate, submit, sweep
 from egocache.api.upkeep import gc, status, use, verify
 from egocache.cache_schema.views import View
 

@@ -1,6 +1,6 @@
 """EgoAdapt: head pose, lips and audio, fused by cross-attention and told which faces are missing.
 
-Equation and table numbers are the paper's. docs/heads.md lists the departures from it.
+Equation and table numbers are the paper's. docs/egoadapt.md lists the departures from it.
 """
 
 from collections.abc import Mapping
