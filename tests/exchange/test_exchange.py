@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from support import CHEAP, ROOT, Dataset, write_random_video, write_tables
 
 import egocache
-from egocache.cache_schema import hdf5
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.seen import Seen
 from egocache.cache_schema.store import Store
 from egocache.cache_schema.timing import frames_of
+from egocache.exchange import hdf5
 from egocache.exchange.importing import import_features
 from egocache.exchange.importing.arrays import overlapping
 from egocache.support.errors import InputError, NotExtractedError

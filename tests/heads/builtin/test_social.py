@@ -10,8 +10,9 @@ from egocache import View
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.dataset import Example, Item, collate
 from egocache.cache_schema.turns import Turns
-from egocache.heads import loop, resident
+from egocache.heads import resident
 from egocache.heads.runs.run import Run
+from egocache.heads.training import loop
 from egocache.heads.training.overconfidence import swap_shares
 from egocache.heads.training.train import set_up
 from egocache.heads.turn_taking import TurnTaking

@@ -6,8 +6,8 @@ import pytest
 from support import CHEAP_INPUTS, ROOT, run_cli
 
 import egocache
-from egocache.heads import training
 from egocache.heads.head import HEADS
+from egocache.heads.training import train as training
 from egocache.heads.training.sweep import SweepFile
 from egocache.support.errors import InputError
 from egocache.support.settings import as_options, read_settings

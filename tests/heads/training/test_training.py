@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from support import CHEAP, CHEAP_INPUTS, TINY_WHISPER, run_cli, run_json
 
 import egocache
-from egocache.heads import loop
 from egocache.heads.batching import bucket
 from egocache.heads.runs.run import Run
 from egocache.heads.runs.scorer import fit_platt
 from egocache.heads.scoring.metrics import mean_average_precision
+from egocache.heads.training import loop
 from egocache.support.errors import InputError, NotExtractedError
 
 SMALL = {**CHEAP_INPUTS, "width": 16, "cross_layers": 1, "epochs": 3, "learning_rate": 0.01}

@@ -19,7 +19,6 @@ from torchvision import transforms
 import egocache
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
-from egocache.pipeline import worker
 from egocache.pipeline.backbones.cropping import resize_on_device
 from egocache.pipeline.backbones.rotations import pose_columns, rotation_from_6d
 from egocache.pipeline.backbones.runtime import Runtime
@@ -28,6 +27,7 @@ from egocache.pipeline.builtin.clip import lip_squares
 from egocache.pipeline.builtin.landmark_pose import _FACE_MM, fit_rotation
 from egocache.pipeline.builtin.transcript import TranscriptSettings
 from egocache.pipeline.builtin.whisper import WhisperSettings
+from egocache.pipeline.extraction import worker
 from egocache.pipeline.faces import Face, crop_all
 from egocache.pipeline.media.video import pictures_at
 from egocache.support.errors import InputError

@@ -8,8 +8,8 @@ from support import SHARED, TINY_WHISPER, cosines, needs_shared, one_clip, only_
 
 import egocache
 from egocache.cache_schema.clip import Media
-from egocache.pipeline.backbones import whisper_decoder
 from egocache.pipeline.backbones.weights import hub_file
+from egocache.pipeline.backbones.whisper import decoder as whisper_decoder
 from egocache.pipeline.backbones.whisper.encoder import WhisperEncoder
 from egocache.pipeline.backbones.whisper.steps import Decoding
 from egocache.pipeline.builtin import transcript

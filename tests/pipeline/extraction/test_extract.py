@@ -12,8 +12,8 @@ import torch
 from support import CHEAP, STAGE_FILES, TINY_WHISPER, Dataset, run_json, snapshot, stage_options, write_random_video
 
 import egocache
-from egocache.pipeline import job
 from egocache.pipeline.backbones.runtime import Runtime
+from egocache.pipeline.extraction import job
 from egocache.support.errors import InputError, NotExtractedError
 
 

@@ -20,7 +20,6 @@ from distributed import LocalCluster
 from support import (
     CHEAP,
     CHEAP_INPUTS,
-    ROOT,
     STAGE_FILES,
     Dataset,
     as_bytes,
@@ -106,7 +105,7 @@ def with_private_mount(mount, *command, flags="-rm"):
     if not shutil.which("unshare") or subprocess.run(["unshare", flags, *mount], capture_output=True).returncode:
         pytest.skip("needs Linux user namespaces")
     script = f'{shlex.join(map(str, mount))} && exec "$@"'
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests/helpers")}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
     result = subprocess.run(
         ["unshare", flags, "sh", "-c", script, "sh", *command], env=environment, capture_output=True
     )
