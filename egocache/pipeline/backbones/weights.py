@@ -10,6 +10,13 @@ from egocache.support.errors import InputError
 from egocache.support.terminal import log
 
 
+class WeightsUnavailable(InputError):
+    """A default model that is not on this machine and cannot be downloaded. The message says how to get it.
+
+    A wrong file or name that the user gave is a plain `InputError`, so that it is never replaced by a fallback.
+    """
+
+
 def hub_file(model: str, filename: str) -> Path:
     """A file of a local model folder or a Hub repository. Once downloaded, it needs no network."""
     if (folder := Path(model).expanduser()).is_dir():
