@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: $(VENV)/.installed
 	$(BIN)/egocache demo
@@ -15,6 +15,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/typer egocache.cli utils docs --name egocache --title Commands --output docs/commands.md
+	$(BIN)/mkdocs build --strict
 
 # The other benchmarks measure scores or memory, and the docs give their commands.
 bench: $(VENV)/.installed-dev

@@ -30,6 +30,23 @@ Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join a D
 Wait = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for its first worker.")]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"egocache {version('egocache')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version, and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets data, cache and run.")] = Path("egocache-demo"),

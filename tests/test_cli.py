@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from hypothesis import given
@@ -17,6 +18,10 @@ def test_help_imports_nothing_heavy():
         subprocess.check_output([sys.executable, "-c", code], text=True).split()
     )
     assert "train-head" in run_cli("--help").stdout
+
+
+def test_version_is_the_installed_packages():
+    assert run_cli("--version").stdout == f"egocache {version('egocache')}\n"
 
 
 def test_the_cache_can_come_from_the_environment(dataset, tmp_path):

@@ -51,6 +51,8 @@ def command_lines(page):
 def check_command(words):
     """Parses it without running it. The names and settings of built-in heads and stages must be real too."""
     name, *arguments = words
+    if name in ("--help", "--version"):
+        return
     options = typer.main.get_command(app).commands[name].make_context(name, arguments).params
     assignments = parse_assignments(options.get("assignments") or [])
     head = options["name"] if name == "train-head" else options.get("needed_by")
