@@ -35,6 +35,7 @@ def extract(
     needed_by: Location | None = None,
     settings: Values | None = None,
     float32: bool = False,
+    exact: bool = False,
     splits: Sequence[str] = (),
     cache: Location | None = None,
     device: str = "auto",
@@ -51,6 +52,7 @@ def extract(
         needed_by: a head, for its inputs, or a run's folder, for the very recipes that it was trained on.
         settings: `STAGE.KEY` for stages, and plain keys for the head.
         float32: no mixed precision, in any stage.
+        exact: no thinning, no skipped frames and no int8, in any stage.
         splits: only these splits' clips.
         workers: start a local Dask cluster of this many processes.
         scheduler: join a Dask cluster, waiting up to `wait_s` for its first worker.
@@ -62,7 +64,7 @@ def extract(
     if path:
         log.info("%s", ingest(path, cache=store.root).describe())
     store.state()
-    recipes = recipes_for(store, store, stages, needed_by, settings or {}, float32)
+    recipes = recipes_for(store, store, stages, needed_by, settings or {}, float32, exact)
     return extract(store, recipes, splits, device, cluster, for_detection(settings or {}))
 
 
@@ -73,6 +75,7 @@ def dry_run(
     needed_by: Location | None = None,
     settings: Values | None = None,
     float32: bool = False,
+    exact: bool = False,
     splits: Sequence[str] = (),
     cache: Location | None = None,
     device: str = "auto",
@@ -86,7 +89,7 @@ def dry_run(
     with scratch_copy(store) as scratch:
         if path:
             ingest(path, cache=scratch.root)
-        recipes = recipes_for(store, scratch, stages, needed_by, settings or {}, float32)
+        recipes = recipes_for(store, scratch, stages, needed_by, settings or {}, float32, exact)
         return estimate(store, scratch, Detectors(store, recipes, for_detection(settings or {})), splits, device)
 
 

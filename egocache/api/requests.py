@@ -10,14 +10,22 @@ from egocache.cache_schema.clip import DETECTION_STAGES
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.store import Store
 from egocache.support.errors import InputError
+from egocache.support.markers import Exact, InFloat32
 from egocache.support.registry import is_file_reference, name_of
 from egocache.support.terminal import log
 
 
 def recipes_for(
-    store: Store, ingested: Store, stages: Sequence[str], needed_by: Location | None, settings: Values, float32: bool
+    store: Store,
+    ingested: Store,
+    stages: Sequence[str],
+    needed_by: Location | None,
+    settings: Values,
+    float32: bool,
+    exact: bool,
 ) -> list[Recipe]:
     """`ingested` has the clips. It is `store`, except in a dry run."""
+    from egocache.pipeline.extraction.defaults import stored_recipes
     from egocache.pipeline.extraction.graph import STAGES, relocated, resolve
 
     names = [stages] if isinstance(stages, str) else list(map(str, stages))
@@ -44,7 +52,8 @@ def recipes_for(
     fresh = [name for name in names if name not in pinned]
     unclaimed = {key: value for key, value in settings.items() if key not in moved or key.partition(".")[0] in fresh}
     detecting = sorted({key.partition(".")[0] for key in for_detection(settings)})  # they run unasked, if need be
-    resolved = resolve(fresh + detecting, unclaimed, float32)
+    marked = [marker for marker, is_asked in ((Exact, exact), (InFloat32, float32)) if is_asked]
+    resolved = resolve(fresh + detecting, unclaimed, marked, stored_recipes(store))
     return [relocated(recipe, settings) for recipe in fixed] + resolved[: len(fresh)]
 
 

@@ -15,6 +15,7 @@ from egocache.cache_schema.clip import DETECTION_STAGES, Clip, digest_annotation
 from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.recipe import Facet, Recipe, in_order
 from egocache.cache_schema.store import Store
+from egocache.pipeline.extraction.defaults import restored_settings
 from egocache.pipeline.extraction.graph import STAGES, resolve
 from egocache.pipeline.extraction.plan import Job, Plan, open_upstream
 from egocache.pipeline.media.container import stated_duration_s
@@ -78,7 +79,7 @@ def _settings_of(recipes: Iterable[Recipe]) -> dict[str, object]:
         f"{recipe.stage}.{key}": value
         for recipe in recipes
         if recipe.stage in DETECTION_STAGES
-        for key, value in recipe.settings.items()
+        for key, value in restored_settings(recipe, STAGES.find(recipe.stage).Settings).items()
         if key in STAGES.find(recipe.stage).Settings.model_fields
     }
 

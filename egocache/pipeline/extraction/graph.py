@@ -1,18 +1,21 @@
 """The stage graph: from names and settings to recipes, and from a recipe back to its stage."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
 from egocache.cache_schema.recipe import Column, Recipe, backbone_settings
 from egocache.cache_schema.sealed import TEXT
+from egocache.pipeline.extraction.defaults import anchored, kept_values, recipe_settings, restored_settings
 from egocache.pipeline.stage import Stage
 from egocache.support.digests import remembered_digest
 from egocache.support.errors import InputError
+from egocache.support.markers import Marker
 from egocache.support.registry import CODE, Registry, blamed, is_file_reference, name_of
-from egocache.support.settings import command, suggest
+from egocache.support.settings import as_options, command, suggest
+from egocache.support.terminal import log
 
 STAGES = Registry("stage", "egocache.pipeline.builtin", Stage)  # type: ignore[type-abstract]
 
@@ -22,8 +25,19 @@ _INDEX_COLUMNS = ("track", "time", "present", "track_speaker", "track_start_ms",
 _TYPES = (TEXT, "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 
 
-def resolve(references: Iterable[str], settings: Mapping[str, object], float32: bool = False) -> list[Recipe]:
-    """The recipes of these stages. `settings` has keys of the form `STAGE.KEY`."""
+def resolve(
+    references: Iterable[str],
+    settings: Mapping[str, object],
+    marked: Iterable[type[Marker]] = (),
+    stored: Sequence[Recipe] = (),
+) -> list[Recipe]:
+    """The recipes of these stages.
+
+    Args:
+        settings: by `STAGE.KEY`.
+        marked: markers, such as `Exact`, whose values replace the defaults.
+        stored: the recipes that the cache holds, current ones first.
+    """
     by_stage: dict[str, dict[str, object]] = {}
     for dotted, value in settings.items():
         name, dot, key = dotted.partition(".")
@@ -34,16 +48,34 @@ def resolve(references: Iterable[str], settings: Mapping[str, object], float32: 
     references = list(references)
     own_files = _own_files(references)
     stages: dict[str, Stage] = {}
+    kept_settings: dict[str, object] = {}
+
+    def values_for(name: str, follower: str | None = None) -> dict[str, object]:
+        """What the user set, what the stage inherits from its leader, and what it keeps from the cache."""
+        stage_class = STAGES.find(own_files.get(name, name))
+        kind, leader = stage_class.Settings, stage_class.follows
+        values = {key: value for marker in marked for key, value in marker.values_in(kind).items()}
+        if leader:
+            values |= _inherited(stage_class, values_for(leader, name))
+        values |= by_stage.get(name, {})
+        if not (own := [recipe for recipe in stored if recipe.stage == name]):
+            return values
+        # A follower's own settings may be given under its leader's name.
+        known = {key: value for key, value in values.items() if key in kind.model_fields or not follower}
+        with blamed(stage_class, f"Stage '{name}' cannot be set up"):
+            kept = kept_values(kind.parse(known, f"stage '{name}'"), values, own)
+        if any(recipe.stage == leader for recipe in stored):  # the leader decides what they share
+            kept = {key: kept[key] for key in kept if key not in STAGES.find(str(leader)).Settings.model_fields}
+        if not follower:
+            kept_settings.update({f"{name}.{key}": value for key, value in kept.items()})
+        return values | kept
 
     def configure(name: str, dependants: tuple[str, ...]) -> None:
         if name in dependants:
             raise InputError(f"Stages depend on each other in a circle: {' -> '.join([*dependants, name])}.")
         stage_class = STAGES.find(own_files.get(name, name))
-        values = _inherited(stage_class, by_stage.get(stage_class.follows or "", {})) | by_stage.get(name, {})
-        if float32 and "precision" in stage_class.Settings.model_fields:
-            values = {"precision": "float32", **values}
         with blamed(stage_class, f"Stage '{name}' cannot be set up"):
-            stage = stage_class(stage_class.Settings.parse(values, f"stage '{name}'"))
+            stage = stage_class(stage_class.Settings.parse(values_for(name), f"stage '{name}'"))
             _check_declarations(name, stage)
         for parent in stage.upstream:
             configure(parent, (*dependants, name))
@@ -53,6 +85,12 @@ def resolve(references: Iterable[str], settings: Mapping[str, object], float32: 
         configure(name_of(reference), ())
     for name in by_stage.keys() - stages.keys() - {stage.follows for stage in stages.values()}:
         raise InputError(f"--set names '{name}', which is not a stage of this run. {suggest(name, stages)}")
+
+    if kept_settings:
+        log.info(
+            "The cache holds features with %s, so that is used instead of the default. To change it, use --set.",
+            ", ".join(as_options(kept_settings)[1::2]),
+        )
 
     # Only now, with every name and setting checked, is anything downloaded.
     recipes: dict[str, Recipe] = {}
@@ -96,7 +134,7 @@ def relocated(recipe: Recipe, settings: Mapping[str, object]) -> Recipe:
         recipe,
         upstream={name: relocated(parent, settings) for name, parent in recipe.upstream.items()},
         locations={
-            key: _anchored(str(settings[name])) if (name := f"{recipe.stage}.{key}") in settings else location
+            key: anchored(str(settings[name])) if (name := f"{recipe.stage}.{key}") in settings else location
             for key, location in recipe.locations.items()
         },
     )
@@ -113,7 +151,8 @@ def build(recipe: Recipe) -> Stage:
     locations = dict(recipe.locations)
     own_file = locations.pop(CODE, None)
     stage_class = STAGES.find(own_file or recipe.stage)
-    stage = stage_class(stage_class.Settings.parse(recipe.settings | locations, f"stage '{recipe.stage}'"))
+    values = restored_settings(recipe, stage_class.Settings) | locations
+    stage = stage_class(stage_class.Settings.parse(values, f"stage '{recipe.stage}'"))
     rebuilt = _describe(recipe.stage, own_file, stage, recipe.upstream)
     if rebuilt.key != recipe.key:
         raise InputError(
@@ -124,11 +163,11 @@ def build(recipe: Recipe) -> Stage:
 
 
 def _describe(name: str, own_file: str | None, stage: Stage, upstream: dict[str, Recipe]) -> Recipe:
-    settings = stage.settings.model_dump(mode="json")
+    settings = recipe_settings(stage.settings)
     code = STAGES.outside_code(type(stage)).items()
     declared = {label: Path(path) for label, path in stage.files().items()}
     files = declared | {f"{CODE} of {module}" if rank else CODE: path for rank, (module, path) in enumerate(code)}
-    locations = {key: settings.pop(key) for key in stage.file_settings}
+    locations = {key: settings.pop(key) for key in stage.file_settings if key in settings}
     if code and not stage.deferred_files():
         _check_counted(name, locations, declared.values())
     if own_file:
@@ -148,7 +187,7 @@ def _describe(name: str, own_file: str | None, stage: Stage, upstream: dict[str,
         tracks=stage.tracks,
         rate_hz=stage.rate_hz,
         columns=columns,
-        locations={key: _anchored(location) for key, location in locations.items()},
+        locations={key: anchored(location) for key, location in locations.items()},
         fitted_on=stage.fitted_on(),
     )
     try:
@@ -185,10 +224,3 @@ def _check_columns(name: str, columns: Mapping[str, object]) -> None:
             raise InputError(f"Stage '{name}': '{label}' has no usable type. {suggest(str(column.dtype), _TYPES)}")
         if not label.isidentifier() or label in _INDEX_COLUMNS:
             raise InputError(f"Stage '{name}': '{label}' is taken, or is not a plain word. Rename that column.")
-
-
-def _anchored(location: str | None) -> str | None:
-    """A local path is made absolute, so that workers and later commands find it from anywhere."""
-    if location and (path := Path(location).expanduser()).exists():
-        return str(path.absolute())
-    return location

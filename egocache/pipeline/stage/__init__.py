@@ -5,16 +5,21 @@ import, and load torch and weights in `load`, which is called only when there is
 """
 
 from egocache.pipeline.stage.audio import AudioSettings, AudioStage, Speech, UtteranceStage
-from egocache.pipeline.stage.base import DerivedStage, Precision, Stage
+from egocache.pipeline.stage.base import DerivedStage, Stage
 from egocache.pipeline.stage.face import FaceSettings, FaceStage
 from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
+from egocache.support.markers import Earlier, Exact, FormerDefault, InFloat32, Precision
 
 __all__ = [
     "AudioSettings",
     "AudioStage",
     "DerivedStage",
+    "Earlier",
+    "Exact",
     "FaceSettings",
     "FaceStage",
+    "FormerDefault",
+    "InFloat32",
     "ParticipantSettings",
     "ParticipantStage",
     "Precision",

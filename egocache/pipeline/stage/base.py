@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.entry import Entry, Steps
@@ -15,8 +15,6 @@ from egocache.support.settings import Settings
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
-
-Precision = Literal["auto", "float32"]
 
 
 class Stage(ABC):
