@@ -1,6 +1,7 @@
 """The catalog's record of one clip, and the identity of its media."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -15,37 +16,57 @@ DETECTION_STAGES = ("faces", "voice", "speakers", "speaker-faces")
 
 
 class Media(msgspec.Struct, frozen=True, kw_only=True):
-    """Where a clip's sound and picture are. The file need not exist."""
+    """Where a clip's sound and picture are, and how to read them. The file need not exist."""
 
     path: str
-    is_segment: bool = False  # the path is a folder of Ego4D's test set, with sound and face crops
+    is_segment: bool = False  # the path is a folder of Ego4D's test set, with audio/aud.wav and face/<frame>.jpg
     offset_s: float = 0.0  # where the clip starts in the file
     duration_s: float | None = None  # None: to the end of the file
     from_first_frame: bool = False  # time zero is the first picture, not the start of the file
     box_frame_width: int | None = None  # width of the picture that boxes refer to, if not the file's
     box_only: bool = False  # backbones see the box alone, stretched square, as in Ego4D's test set
+    rotation_deg: int = 0  # clockwise, after any rotation that the file asks for
+    sound: "Media | None" = None  # a file that replaces this one's sound; its `offset_s` is where the clip starts in it
+    sound_tracks: tuple[int, ...] = ()  # the tracks to mix, counted from 1; empty lets the decoder choose
+
+    # Sources leave the rest alone. It is filled in from the file.
     digest: str = ""  # of the file's bytes; empty if it was never seen
     stamp: str = ""  # of its size and change times when the digest was taken
+    picture_quirks: tuple[str, ...] = ()  # what needs special decoding, such as HDR; it enters the keys
+    sound_quirks: tuple[str, ...] = ()
+    examined: str = ""  # the digest of the file in which quirks were last looked for
 
     def refreshed(self) -> "Media":
-        """With the digest of the file as it is now. If the file is out of reach, the last one stands."""
-        try:
-            stamp = stamp_of(Path(self.path))
-            if stamp == self.stamp:
-                return self
-            return msgspec.structs.replace(self, digest=remembered_digest(Path(self.path)), stamp=stamp)
-        except OSError:
-            return self
+        """With the digests of the files as they are now. For a file that is out of reach, the last one stands."""
+        media = msgspec.structs.replace(self, sound=self.sound.refreshed()) if self.sound else self
+        with suppress(OSError):
+            if (stamp := stamp_of(Path(self.path))) != self.stamp:
+                return msgspec.structs.replace(media, digest=remembered_digest(Path(self.path)), stamp=stamp)
+        return media
 
     @property
     def is_whole_file(self) -> bool:
-        """All of an ordinary file, timed and measured as a player shows it."""
+        """Whether it is all of an ordinary file, timed and measured as a player shows it."""
         is_part = self.is_segment or self.offset_s or self.duration_s is not None
         return not (is_part or self.from_first_frame or self.box_frame_width)
 
     @property
+    def facets(self) -> dict[Facet, str]:
+        """What keys are made from. An ordinary file has no `picture` or `sound`, and each affects only its readers."""
+        facets: dict[Facet, str] = {
+            "media": digest_json([self.digest, self.offset_s, self.duration_s, self.from_first_frame]),
+            "framing": f"{self.box_frame_width} {self.box_only}",
+        }
+        if self.rotation_deg or self.picture_quirks:
+            facets["picture"] = digest_json([self.rotation_deg, self.picture_quirks])
+        if self.sound or self.sound_tracks or self.sound_quirks:
+            facets["sound"] = digest_json([self.sound and self.sound.identity, self.sound_tracks, self.sound_quirks])
+        return facets
+
+    @property
     def identity(self) -> str:
-        return digest_json([self.digest, self.offset_s, self.duration_s, self.from_first_frame])
+        """Equal for two clips that decode to the same pictures and sound."""
+        return " ".join(digest for facet, digest in self.facets.items() if facet != "framing")
 
 
 class Clip(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,10 +80,11 @@ class Clip(msgspec.Struct, frozen=True, kw_only=True):
     detectable: tuple[Facet, ...] = ()  # of faces and spans, those that its source leaves to detection
     detected: dict[Facet, str] = {}  # annotations that a stage found, and the key of its entry
     detected_in: str = ""  # the identity of the media that they were found in
+    notice: str = ""  # what must be said beside any result from it, such as that it is synthetic
 
     @property
     def has_stale_detections(self) -> bool:
-        return bool(self.detected) and self.detected_in != self.facets["media"]
+        return bool(self.detected) and self.detected_in != self._media_identity
 
     @property
     def awaits_detection(self) -> bool:
@@ -70,16 +92,20 @@ class Clip(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def facets(self) -> dict[Facet, str]:
-        media = self.media.identity if self.media else ""
-        framing = f"{self.media.box_frame_width} {self.media.box_only}" if self.media else ""
-        return {**self.annotations, "id": self.id, "media": media, "framing": framing, "wearer": self.wearer}
+        """The digest of each part of the clip that a stage can read."""
+        media: dict[Facet, str] = self.media.facets if self.media else {"media": "", "framing": ""}
+        return {**self.annotations, "id": self.id, **media, "wearer": self.wearer}
+
+    @property
+    def _media_identity(self) -> str:
+        return self.media.identity if self.media else ""
 
     def with_annotations(
         self, facets: Collection[Facet], digests: Mapping[Facet, str], detected: dict[Facet, str]
     ) -> "Clip":
         """With these facets taken from `digests`. Text goes with its spans."""
         taken = {f: digest for f, digest in digests.items() if ("spans" if f == "text" else f) in facets}
-        media = self.facets["media"] if detected else ""
+        media = self._media_identity if detected else ""
         return msgspec.structs.replace(self, annotations=self.annotations | taken, detected=detected, detected_in=media)
 
     def refreshed(self) -> "Clip":

@@ -16,6 +16,8 @@ Condition = Literal["ready", "absent", "stale", "failed", "damaged"]
 _FACET_WORDS = {
     "media": "video",
     "framing": "way of cropping",
+    "picture": "way of decoding the picture",
+    "sound": "sound or way of decoding it",
     "spans": "utterances",
     "faces": "face boxes",
     "bodies": "body boxes",
@@ -72,7 +74,8 @@ def _earlier_inputs(store: Store, recipe: Recipe, clips: dict[str, Clip], skip: 
     reasons = {}
     for entry in sorted(earlier, key=lambda attributes: attributes["created"]):  # the latest has the last word
         if clip := clips.get(entry["clip"]):
-            changed = [facet for facet, digest in entry["inputs"].items() if clip.facets[facet] != digest]
+            before, now = entry["inputs"], recipe.inputs(clip.facets)
+            changed = [facet for facet in before | now if before.get(facet) != now.get(facet)]
             reasons[clip.id] = " and ".join(_FACET_WORDS.get(facet, facet) for facet in changed) + " changed"
     return reasons
 

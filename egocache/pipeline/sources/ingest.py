@@ -165,16 +165,15 @@ def _register(
 
 def _describe(source: SourceClip, root: str, earlier: Clip | None) -> Clip:
     annotations = digest_annotations(source.utterances, source.faces, source.bodies)
-    media = None
-    if source.media:
-        media = msgspec.convert(
-            vars(source.media) | {"path": str(source.media.path), "is_segment": source.media.path.is_dir()}, Media
-        )
-        if earlier and earlier.media and earlier.media.digest:
-            if earlier.media.path == media.path:
-                media = msgspec.structs.replace(media, digest=earlier.media.digest, stamp=earlier.media.stamp)
-            elif not source.media.path.exists() and _is_same_file(earlier, media, root, annotations):
-                media = earlier.media  # deleting a video after extraction must not orphan its features
+    media = source.media
+    if media and not isinstance(media, Media):
+        media = msgspec.convert(vars(media) | {"path": str(media.path)}, Media)
+    if media and earlier and earlier.media and earlier.media.digest:
+        is_deleted = earlier.media.path != media.path and not Path(media.path).exists()
+        if is_deleted and _is_same_file(earlier, media, root, annotations):
+            media = earlier.media  # deleting a video after extraction must not orphan its features
+        else:
+            media = _with_digests_of(earlier.media, media)
     return Clip(
         id=source.id,
         source=root,
@@ -185,6 +184,16 @@ def _describe(source: SourceClip, root: str, earlier: Clip | None) -> Clip:
         annotations=annotations,
         detectable=source.detectable,
     )
+
+
+def _with_digests_of(earlier: Media, media: Media) -> Media:
+    """Keeps what is known of the same files, which need then be neither read again nor present."""
+    if media.sound and earlier.sound:
+        media = msgspec.structs.replace(media, sound=_with_digests_of(earlier.sound, media.sound))
+    if earlier.path != media.path:
+        return media
+    found = ("digest", "stamp", "picture_quirks", "sound_quirks", "examined")
+    return msgspec.structs.replace(media, **{name: getattr(earlier, name) for name in found})
 
 
 def _is_same_file(earlier: Clip, absent: Media, root: str, annotations: dict[Facet, str]) -> bool:

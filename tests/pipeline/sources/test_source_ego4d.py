@@ -10,9 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from egocache.cache_schema.annotations import Span, Utterance
-from egocache.pipeline.sources.base import MediaRef
+from egocache.cache_schema.clip import Media
 from egocache.pipeline.sources.ego4d import download as ego4d
 from egocache.support.errors import InputError
+
+
+def ego4d_media(path, **fields):
+    return Media(path=str(path), from_first_frame=True, box_only=True, **fields)
 
 
 def read_one(root, **fields):
@@ -37,7 +41,7 @@ def test_any_part_of_a_download_names_all_of_it(tmp_path, monkeypatch, version, 
         ("b", "train", "v", "0"),
         ("c", "val", "video-c", "0"),
     ]
-    assert reading.clips[0].media == MediaRef(tmp_path / version / "clips/a.mp4", from_first_frame=True, box_only=True)
+    assert reading.clips[0].media == ego4d_media(tmp_path / version / "clips/a.mp4")
     assert reading.dropped == {"test clips, which have no annotations": 2}
 
 
@@ -54,7 +58,7 @@ def test_v2_is_preferred_but_videos_are_found_under_v1(tmp_path):
     write_download(tmp_path, train=[clip("new")])
     video = media_path(tmp_path, "new", version="v1")
     video.touch()
-    assert [(c.id, c.media.path) for c in ego4d.read(tmp_path).clips] == [("new", video)]
+    assert [(c.id, c.media.path) for c in ego4d.read(tmp_path).clips] == [("new", str(video))]
     assert [c.id for c in ego4d.read(tmp_path / "v1").clips] == ["old"]
 
 
@@ -64,20 +68,20 @@ def test_annotations_linked_from_another_disk_stay_part_of_the_download(tmp_path
     video.touch()
     link = tmp_path / "download/v2/annotations"
     link.symlink_to(tmp_path / "disk/v2/annotations")
-    assert ego4d.read(link).clips[0].media.path == video
+    assert ego4d.read(link).clips[0].media.path == str(video)
 
 
 def test_media_in_order_of_preference(tmp_path):
     train = [clip("c", video_uid="v", video_start_frame=9000, frames=450)]
     write_download(tmp_path, train=train, sizes={"v": (1920, 1440)})
     expected = [
-        MediaRef(media_path(tmp_path, "c", "clips"), 0, None, True, None, box_only=True),
-        MediaRef(media_path(tmp_path, "c", "clips_540ss"), 0, None, True, 1920, box_only=True),
-        MediaRef(media_path(tmp_path, "v", "full_scale"), 300, 15, True, None, box_only=True),
-        MediaRef(media_path(tmp_path, "v", "video_540ss"), 300, 15, True, 1920, box_only=True),
+        ego4d_media(media_path(tmp_path, "c", "clips")),
+        ego4d_media(media_path(tmp_path, "c", "clips_540ss"), box_frame_width=1920),
+        ego4d_media(media_path(tmp_path, "v", "full_scale"), offset_s=300, duration_s=15),
+        ego4d_media(media_path(tmp_path, "v", "video_540ss"), offset_s=300, duration_s=15, box_frame_width=1920),
     ]
     for media in reversed(expected):
-        media.path.touch()
+        Path(media.path).touch()
         assert ego4d.read(tmp_path).clips[0].media == media
 
 

@@ -5,7 +5,7 @@ import pytest
 from ego4d_files import box, clip, person, talk, track, write_annotations, write_download, write_prepared
 
 from egocache.cache_schema.annotations import Span, Utterance
-from egocache.pipeline.sources.base import MediaRef
+from egocache.cache_schema.clip import Media
 from egocache.pipeline.sources.ego4d import download as ego4d
 from egocache.pipeline.sources.ego4d import prepared
 from egocache.support.errors import InputError
@@ -32,7 +32,7 @@ def test_clips_come_from_the_split_lists(tmp_path, monkeypatch, part, lists):
         ("silent", "train", "silent", "0", 0),
         ("v", "val", "v", "0", 0),
     ]
-    assert reading.clips[0].media == MediaRef(data / "videos/c.mp4", from_first_frame=True, box_only=True)
+    assert reading.clips[0].media == Media(path=str(data / "videos/c.mp4"), from_first_frame=True, box_only=True)
     assert reading.dropped == {"test clips, which have no annotations": 2, "clips in no split list": 1}
 
 

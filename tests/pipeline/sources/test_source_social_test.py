@@ -8,7 +8,7 @@ from ego4d_files import SAMPLE_RATE_HZ, clip, write_download, write_segment
 from PIL import Image
 
 from egocache.cache_schema.annotations import Span, Utterance
-from egocache.pipeline.sources.base import MediaRef
+from egocache.cache_schema.clip import Media
 from egocache.pipeline.sources.ego4d import download as ego4d
 from egocache.pipeline.sources.ego4d import social_test
 from egocache.support.errors import InputError
@@ -43,7 +43,7 @@ def test_a_segment_is_one_unlabelled_utterance_with_a_box_per_image(tmp_path):
     folder = segment(tmp_path, frames=[10, 9, 100, 3])
     [read] = social_test.read(tmp_path).clips
     assert (read.id, read.group, read.split, read.wearer) == (A, A, "test", "")
-    assert read.media == MediaRef(folder, box_only=True)
+    assert read.media == Media(path=str(folder), is_segment=True, box_only=True)
     assert read.utterances == [Utterance(Span("1", 0, 3367), "", None)]
     assert read.faces.people == ("1",)
     assert read.faces.time_ms.tolist() == [100, 300, 333, 3333]

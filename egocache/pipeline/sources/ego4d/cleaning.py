@@ -9,8 +9,9 @@ from collections.abc import Collection
 import numpy as np
 
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Boxes, Span, Utterance
+from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import to_ms
-from egocache.pipeline.sources.base import MediaRef, SourceClip
+from egocache.pipeline.sources.base import SourceClip
 from egocache.pipeline.sources.ego4d import schema
 from egocache.pipeline.sources.ego4d.layout import FRAME_RATE_HZ
 
@@ -18,7 +19,7 @@ USUAL_WEARER = "0"
 TEST_CLIPS = "test clips, which have no annotations"
 
 
-def clean(clip: schema.AnnotatedClip, split: str, group: str, media: MediaRef, dropped: Counter[str]) -> SourceClip:
+def clean(clip: schema.AnnotatedClip, split: str, group: str, media: Media, dropped: Counter[str]) -> SourceClip:
     """Adds what it drops or changes to `dropped`, where some reasons may get a count of 0."""
     wearer = _wearer(clip)
     return SourceClip(

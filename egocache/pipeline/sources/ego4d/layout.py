@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from egocache.pipeline.sources.base import MediaRef
+from egocache.cache_schema.clip import Media
 from egocache.pipeline.sources.ego4d import schema
 from egocache.support.errors import InputError
 
@@ -57,14 +57,14 @@ class Download:
         """The annotation file of each of these splits that has one."""
         return {split: file for split in splits if (file := self.annotations / f"av_{split}.json").is_file()}
 
-    def media(self, video_uid: str, clip: schema.AnnotatedClip) -> MediaRef:
+    def media(self, video_uid: str, clip: schema.AnnotatedClip) -> Media:
         """The best file that holds the clip or, with none, where `--datasets clips` would put it."""
         for folder, version in product(MEDIA_FOLDERS, (*VERSIONS, "")):
             uid = video_uid if folder.whole_videos else clip.clip_uid
             path = self.root / version / folder.name / f"{uid}.mp4"
             if path.is_file():
-                return MediaRef(
-                    path,
+                return Media(
+                    path=str(path),
                     # By frames: video_start_sec is not on the frame grid, and can be negative.
                     offset_s=clip.video_start_frame / FRAME_RATE_HZ if folder.whole_videos else 0.0,
                     duration_s=clip.frame_count / FRAME_RATE_HZ if folder.whole_videos else None,
@@ -73,7 +73,7 @@ class Download:
                     box_only=True,
                 )
         clips = _above(self.annotations, ANNOTATION_FOLDERS).resolve() / "clips"
-        return MediaRef(clips / f"{clip.clip_uid}.mp4", from_first_frame=True, box_only=True)
+        return Media(path=str(clips / f"{clip.clip_uid}.mp4"), from_first_frame=True, box_only=True)
 
     def _box_frame_width(self, video_uid: str, folder: MediaFolder) -> int | None:
         """The width of the picture that the boxes refer to, where the videos in `folder` have another."""

@@ -11,8 +11,9 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import LONGEST_CLIP_S
-from egocache.pipeline.sources.base import MediaRef, Reading
+from egocache.pipeline.sources.base import Reading
 from egocache.pipeline.sources.ego4d import schema
 from egocache.pipeline.sources.ego4d.cleaning import TEST_CLIPS, clean
 from egocache.pipeline.sources.ego4d.layout import FRAME_RATE_HZ, PREPARED_FOLDERS, find_prepared
@@ -72,7 +73,7 @@ def read(path: Path) -> Reading:
 
     clips = []
     for uid, origin in sorted(_origins(root / "json", labelled).items()):
-        media = MediaRef(root / "videos" / f"{uid}.mp4", from_first_frame=True, box_only=True)
+        media = Media(path=str(root / "videos" / f"{uid}.mp4"), from_first_frame=True, box_only=True)
         clips.append(clean(_clip(root, uid, origin.frame_count, dropped), splits[uid], origin.group, media, dropped))
     return Reading(root, clips, +dropped, partial_download=True)  # "+" removes the reasons whose count is 0
 

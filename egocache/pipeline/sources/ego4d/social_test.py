@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from egocache.cache_schema.annotations import Boxes, Span, Utterance
+from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import to_ms
-from egocache.pipeline.sources.base import MediaRef, Reading, SourceClip
+from egocache.pipeline.sources.base import Reading, SourceClip
 from egocache.pipeline.sources.ego4d import schema
 from egocache.pipeline.sources.ego4d.layout import FRAME_RATE_HZ, VERSIONS
 from egocache.support.errors import InputError
@@ -105,7 +106,7 @@ def _clip(segment: Path, frames: list[int]) -> SourceClip:
         split="test",
         group=segment.name,
         wearer="",
-        media=MediaRef(segment, box_only=True),
+        media=Media(path=str(segment), is_segment=True, box_only=True),
         utterances=[Utterance(Span(SPEAKER, 0, end_ms))],
         faces=Boxes.of(
             np.full(len(frames), SPEAKER), np.array(frames) / FRAME_RATE_HZ, np.tile(WHOLE_CROP_XYWH, len(frames))
