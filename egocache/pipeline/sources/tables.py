@@ -11,9 +11,10 @@ from pathlib import Path
 import pandas as pd
 
 from egocache.cache_schema.annotations import Boxes, Span, Utterance
+from egocache.cache_schema.clip import Media
 from egocache.cache_schema.recipe import Facet
 from egocache.cache_schema.timing import LONGEST_CLIP_S, to_ms
-from egocache.pipeline.sources.base import WEARER, MediaRef, Reading, SourceClip
+from egocache.pipeline.sources.base import WEARER, Reading, SourceClip
 from egocache.pipeline.sources.spreadsheet import Columns, Sheet, read_sheet
 from egocache.pipeline.sources.videos import VIDEO_SUFFIXES
 from egocache.support.errors import InputError
@@ -74,7 +75,7 @@ def read(path: Path) -> Reading:
             split=row["split"],
             group=row["group"],
             wearer=row["wearer"] or (WEARER if "spans" in detectable else ""),
-            media=MediaRef(folder / row["media"]) if row["media"] else None,
+            media=Media(path=str(folder / row["media"])) if row["media"] else None,
             utterances=utterances.get(row["clip"], []),
             faces=boxes.get((row["clip"], "face"), no_boxes),
             bodies=boxes.get((row["clip"], "body"), no_boxes),
@@ -83,7 +84,7 @@ def read(path: Path) -> Reading:
         for row in clips.sort_values("clip").to_dict("records")
         for detectable in [left_open(row["clip"]) if row["media"] else ()]
     ]
-    listed = {clip.media.path.resolve() for clip in source_clips if clip.media}
+    listed = {Path(clip.media.path).resolve() for clip in source_clips if clip.media}
     beside = {file.resolve() for file in folder.glob("[!.]*") if file.suffix.lower() in VIDEO_SUFFIXES}
     dropped["videos beside clips.csv that it does not list"] += len(beside - listed)
     return Reading(folder, source_clips, +dropped)  # "+" removes the reasons whose count is 0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import LONGEST_CLIP_S
-from egocache.pipeline.sources.base import WEARER, MediaRef, SourceClip
+from egocache.pipeline.sources.base import WEARER, SourceClip
 from egocache.support.digests import digest_json, visible_files
 from egocache.support.errors import InputError, MediaError
 from egocache.support.terminal import log
@@ -70,7 +70,7 @@ def _checked(path: Path) -> Path:
 def read(path: Path, box_only: bool) -> SourceClip:
     """Named after its file, suffix and all, since a spreadsheet would turn a bare `0001` into a number."""
     name = unicodedata.normalize("NFC", path.name).strip()
-    media = MediaRef(path.resolve(), box_only=box_only)
+    media = Media(path=str(path.resolve()), box_only=box_only)
     return SourceClip(name, "", name, WEARER, media, [], detectable=("faces", "spans"))
 
 

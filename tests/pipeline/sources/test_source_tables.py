@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from support import SHARED
 
 from egocache.cache_schema.annotations import Span, Utterance
+from egocache.cache_schema.clip import Media
 from egocache.pipeline.sources import tables
-from egocache.pipeline.sources.base import MediaRef
 from egocache.support.errors import InputError
 
 AMI = SHARED / "ami"
@@ -64,7 +64,7 @@ def test_clean_tables(tmp_path):
     faces = [("B", 1000, [1, 2, 3, 4]), ("B", 1500, [-10.5, 20, 100, 120])]
     bodies = [("B", 1500, [0, 0, 300, 900])]
     assert content(reading) == [
-        ("007", "train", "g", "Zoë", MediaRef(tmp_path / "video/a.mp4"), speech, faces, bodies),
+        ("007", "train", "g", "Zoë", Media(path=str(tmp_path / "video/a.mp4")), speech, faces, bodies),
         ("NA", "val", "NA", "", None, [Utterance(Span("李", 0, 1234500), "", 0)], [], []),
     ]
     assert (reading.root, reading.dropped, reading.partial_download) == (tmp_path, {}, False)
@@ -131,7 +131,7 @@ def test_spreadsheet_forms_give_the_clean_result(tmp_path, form):
 def test_accents_match_however_encoded_but_file_names_are_left_alone(tmp_path):
     clips = unicodedata.normalize("NFD", CLEAN["clips"].replace("a.mp4", "é.mp4"))
     clip = read(tmp_path, clips=clips).clips[0]
-    assert (clip.wearer, clip.media.path.name) == (clip.utterances[1].span.speaker, "e\u0301.mp4")
+    assert (clip.wearer, Path(clip.media.path).name) == (clip.utterances[1].span.speaker, "e\u0301.mp4")
 
 
 def test_splits(tmp_path):
