@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 from safetensors import SafetensorError, safe_open
 
-from egocache.pipeline.backbones.weights import hub_file
+from egocache.pipeline.backbones.weights import CLIP_VIT_B32, WeightsUnavailable, hub_file
 from egocache.pipeline.stage import Precision
 from egocache.support.errors import InputError
 from egocache.support.settings import Settings
@@ -26,7 +26,7 @@ _FILES = {
 
 
 class ImageSettings(Settings):
-    model: str = Field("timm/vit_base_patch32_clip_224.openai", description="A Hub name or a local folder")
+    model: str = Field(CLIP_VIT_B32.repository, description="A Hub name or a local folder")
     library: Library = Field("open_clip", description="Whose files the model has: open_clip or timm")
     precision: Precision = "auto"
 
@@ -42,6 +42,8 @@ class ImageModel:
         """Downloaded if need be."""
         try:
             return cls(settings.library, *(hub_file(settings.model, name) for name in _FILES[settings.library]))
+        except WeightsUnavailable:
+            raise
         except InputError as error:
             (other,) = _FILES.keys() - {settings.library}
             raise InputError(f"{error} If it is a model of {other}'s, also set the stage's library={other}.") from None

@@ -12,6 +12,7 @@ from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings, Library
+from egocache.pipeline.backbones.weights import RESNET_18
 from egocache.pipeline.faces import Face
 from egocache.pipeline.media.video import Picture
 from egocache.pipeline.stage.clip_data import ClipData
@@ -35,7 +36,7 @@ class Body(ParticipantStage):
     batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 8, "cuda": 256}  # more would not fit a CPU's cache
 
     class Settings(ImageSettings, ParticipantSettings):
-        model: str = Field("timm/resnet18.a1_in1k", description="A Hub name or a local folder")
+        model: str = Field(RESNET_18.repository, description="A Hub name or a local folder")
         library: Library = Field("timm", description="Whose files the model has: timm or open_clip")
 
     def files(self) -> dict[str, Path]:

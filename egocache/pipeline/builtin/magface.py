@@ -10,22 +10,15 @@ from pydantic import Field
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.pipeline.backbones.bundled import mtcnn_files
-from egocache.pipeline.backbones.weights import file_or_download
+from egocache.pipeline.backbones.weights import MAGFACE
 from egocache.pipeline.builtin.landmarks import MIN_CONFIDENCE
 from egocache.pipeline.faces import Face, boxes_of
 from egocache.pipeline.stage import Precision
 from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
 from egocache.support.arrays import Array, Floats
-from egocache.support.errors import InputError
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
-
-_ADVICE = (
-    "Get magface_epoch_00025.pth (or the iResNet-18 or 50 file) through https://github.com/IrvingMeng/MagFace and "
-    "pass --set magface.weights=FILE. Or use clip-face, which needs no manual download: --set face=clip-face with "
-    "--for and train-head, or --stage clip-face. For a dataset with no video, --set visual=false."
-)
 
 _SIZE_PX = 112
 # ArcFace's five points. Its pixels are centred on whole numbers, and ours on halves.
@@ -42,16 +35,14 @@ class MagFace(ParticipantStage):
     needs_picture = True  # no similarity transform undoes a stretched box
 
     class Settings(ParticipantSettings):
-        weights: str | None = Field(None, description="The authors' checkpoint: a file or an address")
+        weights: str | None = Field(None, description="A file or an address, in place of the one in EGOCACHE_WEIGHTS")
         min_confidence: float = Field(
             MIN_CONFIDENCE, ge=0, le=1, description="Less sure faces are aligned by their box"
         )
         precision: Precision = "auto"
 
     def files(self) -> dict[str, Path]:
-        if not self.settings.weights:
-            raise InputError(f"MagFace's weights cannot be downloaded automatically. {_ADVICE}")
-        return {"weights": file_or_download(self.settings.weights, _check_download, _ADVICE), **mtcnn_files()}
+        return {"weights": MAGFACE.fetch(self.settings.weights, _check_download), **mtcnn_files()}
 
     def columns(self) -> dict[str, Column]:
         return {

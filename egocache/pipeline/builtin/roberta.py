@@ -15,7 +15,7 @@ from egocache.cache_schema.seen import Seen
 from egocache.pipeline.backbones.model_config import read_config
 from egocache.pipeline.backbones.roberta.dialogue import TURN_TYPES, ContextSettings, Dialogue
 from egocache.pipeline.backbones.roberta.finetuned import FineTuning
-from egocache.pipeline.backbones.weights import hub_file
+from egocache.pipeline.backbones.weights import ROBERTA_BASE, hub_file
 from egocache.pipeline.stage import DerivedStage, Precision
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.support.arrays import Array
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from egocache.pipeline.backbones.roberta.context_tokens import Context
     from egocache.pipeline.backbones.runtime import Runtime
 
-ROBERTA = "FacebookAI/roberta-base"
+ROBERTA = ROBERTA_BASE.repository
 
 _SIZES = ("hidden_size", "num_hidden_layers", "max_position_embeddings", "type_vocab_size")
 _REMEMBERED_CONTEXTS = 8192  # the clips of one conversation, each with another wearer, share many

@@ -10,7 +10,7 @@ from pydantic import Field
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.pipeline.backbones.rotations import POSE_COLUMNS, pose_columns, rotation_from_6d
-from egocache.pipeline.backbones.weights import file_or_download
+from egocache.pipeline.backbones.weights import SIXDREPNET
 from egocache.pipeline.faces import Face, boxes_of
 from egocache.pipeline.stage import FaceSettings, FaceStage, Precision
 from egocache.support.arrays import Array
@@ -18,25 +18,18 @@ from egocache.support.arrays import Array
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
 
-_AUTHORS_FILE = "https://cloud.ovgu.de/s/Q67RnLDy6JKLRWm/download/6DRepNet_300W_LP_AFLW2000.pth"
-_ADVICE = (
-    "Get 6DRepNet_300W_LP_AFLW2000.pth through https://github.com/thohemp/6DRepNet and pass "
-    "--set sixdrepnet.weights=FILE. Or use landmark-pose, which needs no download: --set pose=landmark-pose "
-    "with --for and train-head, or --stage landmark-pose."
-)
-
 
 class SixDRepNetPose(FaceStage):
     file_settings = ("weights",)
     batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 8, "cuda": 256}
 
     class Settings(FaceSettings):
-        weights: str = Field(_AUTHORS_FILE, description="The checkpoint: a file or an address")
+        weights: str | None = Field(None, description="A file or an address, in place of the published checkpoint")
         margin: float = Field(0.2, ge=0, le=0.5, description="Added on each side of the box")
         precision: Precision = "auto"
 
     def files(self) -> dict[str, Path]:
-        return {"weights": file_or_download(self.settings.weights, _check_download, _ADVICE)}
+        return {"weights": SIXDREPNET.fetch(self.settings.weights, _check_download)}
 
     def columns(self) -> dict[str, Column]:
         return POSE_COLUMNS

@@ -13,13 +13,11 @@ from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column, Facet
 from egocache.cache_schema.sealed import TEXT
 from egocache.pipeline.backbones.bundled import vad_files
-from egocache.pipeline.backbones.weights import hub_file
+from egocache.pipeline.backbones.weights import WHISPER_SMALL, hub_file
 from egocache.pipeline.builtin.whisper import WHISPER, WhisperBackbone, whisper_config
 from egocache.pipeline.stage.audio import Speech, UtteranceStage
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.support.arrays import Array
-from egocache.support.digests import remembered_digest
-from egocache.support.errors import InputError
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
@@ -30,13 +28,6 @@ _FILENAMES = {
     "generation": "generation_config.json",
     "tokenizer": "tokenizer.json",
     "weights": "model.safetensors",
-}
-# The default model's, so that a dataset without media has the same recipe as any other, and downloads nothing.
-_PUBLISHED_DIGESTS = {
-    "config": "ad501163d1fd7fee04bebfeb55ae5faf",
-    "generation": "0c2f91f50888bf497ccf79060105ecb4",
-    "tokenizer": "2b544891ff19c166a22c08022f7457a2",
-    "weights": "c4b28e0d19781a1e4e1cb10a0555904e",
 }
 
 
@@ -66,7 +57,10 @@ class Transcript(UtteranceStage):
         return vad_files() | ({} if self.deferred_files() else self._whisper_files())
 
     def deferred_files(self) -> dict[str, str]:
-        return _PUBLISHED_DIGESTS if self._listens and self.settings.model == WHISPER else {}
+        """The default model's digests are known, so a dataset without media has the usual recipe with no download."""
+        if not self._listens or self.settings.model != WHISPER:
+            return {}
+        return {label: str(WHISPER_SMALL.digests[name]) for label, name in _FILENAMES.items()}
 
     def _whisper_files(self) -> dict[str, Path]:
         whisper_config(self.settings.model)
@@ -83,14 +77,7 @@ class Transcript(UtteranceStage):
         """Loaded for the first sound, as there may be none."""
         from egocache.pipeline.backbones.whisper.transcriber import Transcriber
 
-        files = self._whisper_files()
-        for label, digest in self.deferred_files().items():
-            if remembered_digest(files[label]) != digest:
-                raise InputError(
-                    f"{files[label]} is not the file of {WHISPER} that egocache knows. Download it again, or use "
-                    f"it as it is by setting transcript.model to {files[label].parent}."
-                )
-        return Transcriber(files, self._runtime, self.settings.padding_stride, self.settings.language)
+        return Transcriber(self._whisper_files(), self._runtime, self.settings.padding_stride, self.settings.language)
 
     def listens_to(self, clip: ClipData) -> list[Span]:
         if not (self._listens and clip.media):

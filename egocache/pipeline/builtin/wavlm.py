@@ -8,7 +8,7 @@ from pydantic import Field
 
 from egocache.cache_schema.recipe import Column
 from egocache.pipeline.backbones.model_config import Layer, check_layer, read_config
-from egocache.pipeline.backbones.weights import hub_file
+from egocache.pipeline.backbones.weights import WAVLM_BASE_PLUS, hub_file
 from egocache.pipeline.stage import AudioSettings, AudioStage, Precision, Speech
 from egocache.support.arrays import Array
 from egocache.support.errors import InputError
@@ -16,7 +16,7 @@ from egocache.support.errors import InputError
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
 
-_WAVLM = "microsoft/wavlm-base-plus"
+_WAVLM = WAVLM_BASE_PLUS.repository
 _FAMILY = ("wavlm", "wav2vec2", "hubert")
 _STRIDES = [5, 2, 2, 2, 2, 2, 2]
 
@@ -34,11 +34,12 @@ class WavLM(AudioStage):
 
     def files(self) -> dict[str, Path]:
         model = self.settings.model
-        files = {"config": hub_file(model, "config.json"), "preprocessor": hub_file(model, "preprocessor_config.json")}
-        try:
-            return files | {"weights": hub_file(model, "model.safetensors")}
-        except InputError:  # older releases have this alone; transformers reads it without running pickled code
-            return files | {"weights": hub_file(model, "pytorch_model.bin")}
+        return {
+            "config": hub_file(model, "config.json"),
+            "preprocessor": hub_file(model, "preprocessor_config.json"),
+            # Older models have only the second, which transformers reads without running pickled code.
+            "weights": hub_file(model, "model.safetensors", "pytorch_model.bin"),
+        }
 
     def columns(self) -> dict[str, Column]:
         config = read_config(self.settings.model, _FAMILY, ["hidden_size", "num_hidden_layers"], _WAVLM)

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from egocache.cache_schema.recipe import Column
 from egocache.pipeline.backbones.model_config import Layer, check_layer, read_config
-from egocache.pipeline.backbones.weights import hub_file
+from egocache.pipeline.backbones.weights import WHISPER_SMALL, hub_file
 from egocache.pipeline.stage import AudioSettings, AudioStage, Precision, Speech
 from egocache.support.arrays import Array
 from egocache.support.settings import Settings
@@ -16,7 +16,7 @@ from egocache.support.settings import Settings
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
 
-WHISPER = "openai/whisper-small"
+WHISPER = WHISPER_SMALL.repository
 
 
 class WhisperBackbone(Settings):

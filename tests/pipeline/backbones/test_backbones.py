@@ -1,9 +1,6 @@
 """Our stages against the stock libraries, through the cache."""
 
 import csv
-import http.server
-import threading
-from functools import partial
 
 import av
 import numpy as np
@@ -276,26 +273,3 @@ def test_pickled_code_in_a_checkpoint_does_not_run(tmp_path):
     with pytest.raises(InputError, match="plain tensors"):
         read_checkpoint(tmp_path / "pickled.pth")
     assert not (tmp_path / "ran").exists()
-
-
-def test_weights_download_once_and_bad_downloads_are_not_kept(tmp_path, dataset, released, monkeypatch):
-    weights = released[1]
-    (weights.parent / "page.pth").write_text("<html>This link has expired</html>")
-    monkeypatch.setattr("egocache.pipeline.backbones.weights.user_cache_path", lambda name: tmp_path)
-    handler = partial(http.server.SimpleHTTPRequestHandler, directory=weights.parent)
-    egocache.ingest(one_clip(tmp_path / "one", dataset.folder / "0.mp4", 0, 0.03))
-
-    def extract(location):
-        return egocache.extract(stages=["sixdrepnet"], settings={"sixdrepnet.weights": str(location)})
-
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        for name, cause in ("page.pth", "not the expected checkpoint"), ("absent.pth", "404"):
-            with pytest.raises(InputError, match=rf"{cause}.*sixdrepnet\.weights=FILE.*landmark-pose"):
-                extract(f"{address}/{name}")
-        assert not list((tmp_path / "weights").iterdir())
-        assert extract(f"{address}/{weights.name}").computed == 1
-        server.shutdown()
-    assert extract(f"{address}/{weights.name}").reused == 1
-    assert extract(weights).reused == 1

@@ -145,10 +145,3 @@ def test_checkpoints_load_strictly(tmp_path, seeded, edit):
     edit(tensors)
     with pytest.raises(InputError, match=r"edited\.pth is not a MagFace checkpoint"):
         read_checkpoint(save(tmp_path / "edited.pth", tensors))
-
-
-@pytest.mark.parametrize("settings", [{}, {"magface.weights": "absent.pth"}])
-def test_without_weights_the_stage_stops_and_names_the_alternative(dataset, settings):
-    with pytest.raises(InputError, match=r"IrvingMeng/MagFace.*magface\.weights=FILE.*--set face=clip-face"):
-        egocache.extract(dataset.folder, needed_by="sicnet", settings={"text": "none", **settings})
-    assert egocache.open().stages == []

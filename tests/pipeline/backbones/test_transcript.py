@@ -127,13 +127,6 @@ def test_long_utterances_join_their_windows_and_missing_sound_is_masked(tmp_path
     assert egocache.extract(stages=["transcript"], settings=ignored).computed == 0
 
 
-def test_other_files_under_the_default_models_name_are_refused(dataset, monkeypatch):
-    monkeypatch.setattr(transcript, "hub_file", lambda _, filename: hub_file(TINY, filename))
-    monkeypatch.setattr(transcript, "whisper_config", lambda _: {})
-    with pytest.raises(InputError, match="is not the file of openai/whisper-small"):
-        egocache.extract(dataset.folder, stages=["transcript"])
-
-
 @pytest.mark.parametrize(
     ("said", "kept"),
     [
