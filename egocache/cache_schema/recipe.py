@@ -7,14 +7,18 @@ from typing import Any, Literal
 import msgspec
 
 from egocache.cache_schema.seen import Seen
+from egocache.cache_schema.traits import Traits, undeclared_traits
 from egocache.support.digests import digest_json
+from egocache.support.registry import CODE
 from egocache.support.settings import as_text
 
 # The parts of a clip that a stage can read. Labels and splits are not among them.
-Facet = Literal["id", "media", "framing", "spans", "wearer", "text", "faces", "bodies"]
+Facet = Literal["id", "media", "picture", "sound", "framing", "spans", "wearer", "text", "faces", "bodies"]
 
 # A track is one utterance, or one person over the whole clip. Every step belongs to a track.
 Tracks = Literal["utterance", "person"]
+
+IMPORTED = "imported"  # among a recipe's files and locations, the one that `egocache import` took its features from
 
 
 class Column(msgspec.Struct, frozen=True):
@@ -34,6 +38,8 @@ class Column(msgspec.Struct, frozen=True):
 
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+    """A stage with all its settings, weights and upstream recipes. Equal keys mean equal features."""
+
     stage: str
     version: int
     settings: dict[str, Any]  # resolved, without those that name files
@@ -45,6 +51,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     columns: dict[str, Column]
     locations: dict[str, Any] = {}  # where `files` were found. Not part of the key.
     fitted_on: Seen | None = None  # what its weights saw. Their digest is in the key, so this need not be.
+    declared: Traits | None = None  # read it as `traits`. Not part of the key.
 
     @cached_property
     def key(self) -> str:
@@ -68,9 +75,38 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         """How users pick this recipe among its stage's."""
         return f"{self.stage}@{self.key[:8]}"
 
+    @cached_property
+    def traits(self) -> Traits:
+        """What the stage declares about these features."""
+        is_built_in = CODE not in self.files and (IMPORTED not in self.files or bool(self.settings))
+        return self.declared or undeclared_traits(self.stage if is_built_in else None, self.settings)
+
+    @property
+    def is_detection(self) -> bool:
+        """Whether it serves to find boxes or utterances. Its entries cannot be read by utterance."""
+        return self.traits.role == "detection"
+
+    @property
+    def context_s(self) -> float | None:
+        """For how long before each utterance's end it has steps of every person. None if only during speech."""
+        setting = self.traits.context_setting
+        return self.all_settings[setting] if setting and self.tracks == "person" else None
+
+    @property
+    def all_settings(self) -> dict[str, Any]:
+        """`settings`, with those that the key leaves out because they have their earlier value."""
+        return self.traits.earlier_values | self.settings
+
     @property
     def backbone_settings(self) -> dict[str, Any]:
-        return backbone_settings(self.settings)
+        """Those that a follower of this recipe must share."""
+        return {key: value for key, value in self.all_settings.items() if key not in self.traits.unshared_settings}
+
+    def has_backbone_of(self, leader: "Recipe") -> bool:
+        """Whether it comes from the same backbone, as noisy features must if they are to stand in for clean ones."""
+        wanted = self.traits.earlier_values | leader.backbone_settings
+        own = leader.traits.earlier_values | self.all_settings
+        return leader.files.items() <= self.files.items() and wanted.items() <= own.items()
 
     @property
     def lineage(self) -> list["Recipe"]:
@@ -79,7 +115,19 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def _all_reads(self) -> set[Facet]:
-        return {facet for recipe in self.lineage for facet in recipe.reads}
+        return {facet for recipe in self.lineage for facet in (*recipe.reads, *recipe.decodes)}
+
+    @property
+    def decodes(self) -> tuple[Facet, ...]:
+        """Which of a clip's picture and sound it depends on, so that a change to one spares the other's features."""
+        if "media" not in self.reads or IMPORTED in self.files:
+            return ()
+        if self.traits.decodes is not None:
+            return self.traits.decodes
+        if "framing" in self.reads:
+            return ("picture",)
+        is_audio = self.tracks == "utterance" and "faces" not in self.reads and not self.is_detection
+        return ("sound",) if is_audio else ("picture", "sound")
 
     def inputs(self, facets: Mapping[Facet, str]) -> dict[Facet, str]:
         """Of a clip's digests, those that this recipe depends on, directly or through its upstream."""
@@ -90,16 +138,20 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     def has_settings(self, wanted: Mapping[str, object]) -> bool:
         """Whether it has these values, given as text. `STAGE.KEY` names a setting of an upstream stage."""
-        known = {f"{r.stage}.{key}": value for r in self.lineage for key, value in (r.locations | r.settings).items()}
+        known = {
+            f"{r.stage}.{key}": value for r in self.lineage for key, value in (r.locations | r.all_settings).items()
+        }
         names = {key if "." in key else f"{self.stage}.{key}": text for key, text in wanted.items()}
         return all(name in known and text in _spellings(known[name]) for name, text in names.items())
 
     def changes_from(self, other: "Recipe") -> list[str]:
         """How this differs from another recipe of its stage, in words."""
+        earlier = other.traits.earlier_values | self.traits.earlier_values
+        old, new = earlier | other.settings, earlier | self.settings
         changes = [
-            f"{self.stage}: {key} {other.settings.get(key)} -> {self.settings.get(key)}"
-            for key in sorted(self.settings | other.settings)
-            if self.settings.get(key) != other.settings.get(key)
+            f"{self.stage}: {key} {old.get(key)} -> {new.get(key)}"
+            for key in sorted(old | new)
+            if old.get(key) != new.get(key)
         ]
         changes += [
             f"{self.stage}: {key} changed"

@@ -39,4 +39,8 @@ class InFloat32(Marker):
     """The value that `extract --float32` gives the setting."""
 
 
-Precision = Annotated[Literal["auto", "float32"], InFloat32("float32")]
+class FullPrecision(InFloat32):
+    """At any other value than this, the stage's runtime has the device's fastest floating-point type."""
+
+
+Precision = Annotated[Literal["auto", "float32"], FullPrecision("float32")]

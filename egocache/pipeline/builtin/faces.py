@@ -30,6 +30,8 @@ class Faces(DetectionStage):
         max_unseen_s: float = Field(2, ge=MAX_GAP_S, le=60, description="A track outlasts this long out of sight")
 
     version = 2
+    decodes = ("picture",)
+    detects = "faces"
     batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 1, "cuda": 16}  # on a CPU, one picture fits the cache
 
     @property

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 class SpeakerFaces(DetectionStage):
+    detects = "named faces"
     upstream = ("voice", "faces")
     reads = ("media", "spans", "wearer")
 

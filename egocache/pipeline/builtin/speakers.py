@@ -27,6 +27,7 @@ class Speakers(DetectionStage):
         wearer_db: float = Field(10, gt=0, description="How much louder than any face the wearer is")
         boxes: Literal["detected", "given"] = Field("detected", description="Chosen by extract, for each clip")
 
+    detects = "utterances"
     tracks = "utterance"
     rate_hz = None
 

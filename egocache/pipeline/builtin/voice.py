@@ -23,6 +23,7 @@ _COEFFICIENTS = 19
 
 
 class VoiceActivity(DetectionStage):
+    decodes = ("sound",)
     rate_hz: float = SAMPLE_RATE_HZ / _STEP_SAMPLES
 
     def files(self) -> dict[str, Path]:

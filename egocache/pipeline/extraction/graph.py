@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from egocache.cache_schema.recipe import IMPORTED as IMPORTED
 from egocache.cache_schema.recipe import Column, Recipe, backbone_settings
 from egocache.cache_schema.sealed import TEXT
 from egocache.pipeline.extraction.defaults import anchored, kept_values, recipe_settings, restored_settings
@@ -18,8 +19,6 @@ from egocache.support.settings import as_options, command, suggest
 from egocache.support.terminal import log
 
 STAGES = Registry("stage", "egocache.pipeline.builtin", Stage)  # type: ignore[type-abstract]
-
-IMPORTED = "imported"  # among a recipe's files and locations, the one that `egocache import` took its features from
 
 _INDEX_COLUMNS = ("track", "time", "present", "track_speaker", "track_start_ms", "track_end_ms")
 _TYPES = (TEXT, "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
@@ -189,6 +188,7 @@ def _describe(name: str, own_file: str | None, stage: Stage, upstream: dict[str,
         columns=columns,
         locations={key: anchored(location) for key, location in locations.items()},
         fitted_on=stage.fitted_on(),
+        declared=stage.traits(),
     )
     try:
         msgspec.convert(msgspec.to_builtins(recipe), Recipe)  # or it would be stored, and never read back

@@ -9,7 +9,7 @@ import numpy as np
 from egocache.cache_schema.annotations import Boxes, Span
 from egocache.cache_schema.entry import Entry, Steps
 from egocache.cache_schema.recipe import Column, Facet
-from egocache.pipeline.stage import Stage
+from egocache.pipeline.stage.base import Stage
 from egocache.pipeline.stage.clip_data import ClipData
 
 OnTime = Callable[[float], None]  # is told how far into the clip the work is, in seconds
@@ -25,6 +25,13 @@ class Detection(NamedTuple):
 
 
 class DetectionStage(Stage):
+    """Goes through a whole clip and finds its own tracks. Write `columns` and `detect`, and declare `detects`.
+
+    A detector of faces gives `BOX_COLUMNS`, with a track for each person. A detector of utterances has
+    `tracks = "utterance"`, and its tracks become the clip's utterances. Without `detects`, it serves other detectors.
+    """
+
+    role = "detection"
     reads: tuple[Facet, ...] = ("media",)
 
     @abstractmethod
