@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
 import h5py
@@ -13,6 +12,7 @@ import msgspec
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.catalog import record_media
 from egocache.cache_schema.clip import Clip
+from egocache.cache_schema.committing import commit_entry, seal_entry
 from egocache.cache_schema.coverage import entry_path, standing
 from egocache.cache_schema.entry import EntryWriter
 from egocache.cache_schema.recipe import Recipe
@@ -133,18 +133,16 @@ def _build(folder: Path, recipe: Recipe, clip: Clip, steps: ClipSteps, source: P
             writer.append(piece)
     except ValueError as error:
         raise InputError(f"{source} has unusable features for clip {clip.id}: {error}.") from None
-    provenance = {"clip": clip.id, "inputs": recipe.inputs(clip.facets), "created": datetime.now(UTC).isoformat()}
-    writer.seal(provenance | {"device": IMPORTED, "precision": IMPORTED, "warnings": steps.warnings})
+    seal_entry(writer, recipe, clip, IMPORTED, IMPORTED, steps.warnings)
     return folder
 
 
 def _commit(store: Store, recipe: Recipe, clips: list[Clip], built: dict[str, Path], failures: dict[str, str]) -> None:
     store.add_recipe(recipe)
     for clip in clips:
-        target = entry_path(store, recipe, clip)
         if clip.id in built:
-            store.commit(built[clip.id], target, replace=standing(store, recipe, clip).condition == "damaged")
-            store.clear_failure(target.name)
+            commit_entry(store, built[clip.id], recipe, clip)
         elif clip.id in failures:
+            target = entry_path(store, recipe, clip)
             store.record_failure(target.name, Failure(recipe.stage, clip.id, failures[clip.id], target.exists()))
     store.choose([recipe])

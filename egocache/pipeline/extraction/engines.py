@@ -24,9 +24,11 @@ def in_process(store: Store, plan: Plan, device: str, advance: Callable[[Job, fl
     """`advance` takes a job and a share of it."""
     from egocache.pipeline.extraction.job import run_job  # these import torch, which a run with no work does without
     from egocache.pipeline.extraction.worker import Worker
+    from egocache.support.hardware import device_name
 
     worker = Worker(device)
-    log.info("Loading %s on %s", ", ".join(recipe.stage for recipe in plan.recipes), worker.device)
+    stages = ", ".join(recipe.stage for recipe in plan.recipes)
+    log.info("Loading %s on %s (%s)", stages, worker.device, device_name(worker.device))
     worker.load(plan.recipes)
     queue = deque((job, False) for job in plan.jobs)
     while queue:

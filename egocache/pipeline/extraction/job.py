@@ -3,11 +3,11 @@
 import errno
 import time
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import cast
 
-from egocache.cache_schema.coverage import entry_path, standing
+from egocache.cache_schema.committing import commit_entry, seal_entry
+from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.store import Store
 from egocache.pipeline.extraction import audio_pass, face_pass
 from egocache.pipeline.extraction.plan import Job, Outcome, open_upstream
@@ -18,6 +18,7 @@ from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.detection import DetectionStage
 from egocache.support.digests import digest_json
 from egocache.support.errors import EgocacheError, InputError, MediaError
+from egocache.support.hardware import check_still_working
 from egocache.support.registry import describe_error
 from egocache.support.terminal import log
 
@@ -72,11 +73,13 @@ def _attempt(
     try:
         with store.workspace() as workspace:
             return _run_pass(store, workspace, job, group, on_progress)
-    except InputError:
-        raise
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in _STORAGE_ERRORS:
+        check_still_working(group[0].runtime.device)
+        if isinstance(error, InputError) or (isinstance(error, OSError) and error.errno in _STORAGE_ERRORS):
             raise
+        if len(group) == 1 and "is not finite" in str(error) and group[0].runtime.precision != "float32":
+            group[0].fall_back("gives values that are not finite")
+            return _attempt(store, job, group, on_progress)
         if len(group) > 1 and not isinstance(error, MediaError):
             return None
         log.debug("Clip %s failed", job.clip.id, exc_info=True)
@@ -130,7 +133,7 @@ def _detect(task: Task, whole_s: float | None) -> None:
         task.on_progress(share - done)
         done = share
 
-    found = cast(DetectionStage, task.loaded.stage).detect(task.clip, task.upstream, on_time)
+    found = task.loaded.run(lambda stage: stage.detect(task.clip, task.upstream, on_time))
     task.start(found.tracks)
     for steps in found.steps:
         task.writer.append(steps)
@@ -139,25 +142,13 @@ def _detect(task: Task, whole_s: float | None) -> None:
 
 
 def _derive(task: Task) -> None:
-    stage = cast(DerivedStage, task.loaded.stage)
-    task.start(stage.list_tracks(task.clip, task.upstream))
-    for steps in stage.compute(task.clip, task.upstream):
+    task.start(cast(DerivedStage, task.loaded.stage).list_tracks(task.clip, task.upstream))
+    for steps in task.loaded.run(lambda stage: stage.compute(task.clip, task.upstream)):
         task.writer.append(steps)
 
 
 def _commit(store: Store, job: Job, task: Task, seconds: float) -> Outcome:
     recipe, runtime = task.loaded.recipe, task.loaded.runtime
-    task.writer.seal(
-        {
-            "clip": job.clip.id,
-            "inputs": recipe.inputs(job.clip.facets),
-            "created": datetime.now(UTC).isoformat(),
-            "device": runtime.device.type,
-            "precision": str(runtime.dtype).removeprefix("torch."),
-            "warnings": task.warnings,
-        }
-    )
-    target = entry_path(store, recipe, job.clip)
-    store.commit(task.path, target, replace=standing(store, recipe, job.clip).condition == "damaged")
-    store.clear_failure(target.name)
+    seal_entry(task.writer, recipe, job.clip, runtime.device.type, runtime.precision, task.warnings)
+    commit_entry(store, task.path, recipe, job.clip)
     return Outcome(recipe.stage, job.clip.id, "computed", warnings=task.warnings, seconds=seconds)

@@ -1,39 +1,98 @@
-"""The stages loaded in one process."""
+"""The stages that one process has loaded, each in the fastest precision that agrees with float32."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import torch
+from platformdirs import user_state_path
 
 from egocache.cache_schema.recipe import Recipe
 from egocache.pipeline.backbones.runtime import Runtime
+from egocache.pipeline.extraction.agreement import TOLERANCES, Output, difference, in_memory
 from egocache.pipeline.extraction.graph import build
 from egocache.pipeline.stage import Stage
-from egocache.support.hardware import choose_device, fastest_dtype
+from egocache.support.digests import digest_json
+from egocache.support.files import write_atomically
+from egocache.support.hardware import check_still_working, choose_device, device_name, fastest_dtype
 from egocache.support.registry import blamed
+from egocache.support.terminal import log
 
 
-@dataclass
 class LoadedStage:
-    recipe: Recipe
-    stage: Stage
-    runtime: Runtime
+    """A stage that is ready to compute. Call it through `run`, which checks its precision.
+
+    The verdict, which is the precision to use, is kept in the folder `verdicts` for this recipe, kind of device and
+    version of PyTorch. Later processes then load one copy of the model, not two.
+    """
+
+    def __init__(self, recipe: Recipe, device: torch.device, verdicts: Path) -> None:
+        self.recipe, self._device = recipe, device
+        self._verdict_file = verdicts / digest_json([recipe.key, device_name(device), torch.__version__])
+        self._verdict = ""
+        with suppress(OSError):
+            self._verdict = self._verdict_file.read_text()
+        self._in_float32: tuple[Stage, Runtime] | None = None
+        may_reduce = recipe.settings.get("precision") == "auto" and self._verdict != "float32"
+        self.stage, self.runtime = self._load(may_reduce)
+
+    def run(self, work: Callable[[Any], Output]) -> Output:
+        """`work(stage)`. Until there is a verdict on a reduced precision, the work is done in float32 too."""
+        output = work(self.stage)
+        if self._is_trusted():
+            return output
+        output = in_memory(output)
+        self._in_float32 = self._in_float32 or self._load(may_reduce=False)
+        exact = in_memory(work(self._in_float32[0]))
+        if (found := difference(output, exact)) is None:
+            return output
+        if found <= TOLERANCES[self.runtime.precision]:
+            self._remember(self.runtime.precision)
+            return output
+        self.fall_back("does not agree with float32")
+        return exact
+
+    def fall_back(self, reason: str) -> None:
+        """Use float32 from here on, and in later processes on this kind of device."""
+        place = f"in {self.runtime.precision} on {device_name(self._device)}"
+        log.warning("Stage '%s' %s %s, so it runs in float32.", self.recipe.stage, place, reason)
+        self.stage, self.runtime = self._in_float32 or self._load(may_reduce=False)
+        self._remember("float32")
+
+    def _is_trusted(self) -> bool:
+        return self.runtime.precision in ("float32", self._verdict)
+
+    def _load(self, may_reduce: bool) -> tuple[Stage, Runtime]:
+        stage = build(self.recipe)
+        dtype = fastest_dtype(self._device) if may_reduce else torch.float32
+        runtime = Runtime(self._device, dtype, stage.batch_sizes[self._device.type], allows_int8=may_reduce)
+        try:
+            with blamed(type(stage), f"Stage '{self.recipe.stage}' cannot be loaded"):
+                stage.load(runtime)
+        except Exception:
+            check_still_working(self._device)
+            raise
+        return stage, runtime
+
+    def _remember(self, verdict: str) -> None:
+        self._verdict, self._in_float32 = verdict, None
+        with suppress(OSError):  # the next process will check again
+            self._verdict_file.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._verdict_file, verdict.encode())
 
 
 class Worker:
-    def __init__(self, device: str) -> None:
+    """One device, and the stages that have been loaded onto it."""
+
+    def __init__(self, device: str, verdicts: Path | None = None) -> None:
         self.device = choose_device(device)
+        self._verdicts = verdicts or user_state_path("egocache") / "precision"
         self._loaded: dict[str, LoadedStage] = {}
 
     def load(self, recipes: Sequence[Recipe]) -> list[LoadedStage]:
-        """Each recipe is loaded once."""
+        """These recipes' stages. Each is loaded once."""
         for recipe in recipes:
             if recipe.key not in self._loaded:
-                is_mixed = recipe.settings.get("precision") == "auto"
-                stage = build(recipe)
-                dtype = fastest_dtype(self.device) if is_mixed else torch.float32
-                runtime = Runtime(self.device, dtype, stage.batch_sizes[self.device.type])
-                with blamed(type(stage), f"Stage '{recipe.stage}' cannot be loaded"):
-                    stage.load(runtime)
-                self._loaded[recipe.key] = LoadedStage(recipe, stage, runtime)
+                self._loaded[recipe.key] = LoadedStage(recipe, self.device, self._verdicts)
         return [self._loaded[recipe.key] for recipe in recipes]
