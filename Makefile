@@ -21,7 +21,9 @@ docs: $(VENV)/.installed-dev
 	$(BIN)/mkdocs build --strict
 
 # The other benchmarks measure scores or memory, and the docs give their commands.
+# OpenVINO is their fastest peer. It is installed without its dependencies, one of which sends telemetry.
 bench: $(VENV)/.installed-dev
+	-$(BIN)/pip install --no-deps openvino
 	for name in extraction whisper_thinning transcript_wer backbones training commands ingest_ego4d cache_scale report_scale; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
