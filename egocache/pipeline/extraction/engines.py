@@ -9,7 +9,8 @@ from filelock import Timeout
 
 from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.store import Store
-from egocache.pipeline.extraction.plan import Job, Outcome, Plan
+from egocache.pipeline.extraction.job import Job, Outcome
+from egocache.pipeline.extraction.plan import Plan
 from egocache.support.cluster import Cluster
 from egocache.support.errors import InputError
 from egocache.support.terminal import log
@@ -21,8 +22,9 @@ Finished = Iterator[tuple[Job, list[Outcome]]]
 
 
 def in_process(store: Store, plan: Plan, device: str, advance: Callable[[Job, float], None]) -> Finished:
-    """`advance` takes a job and a share of it."""
-    from egocache.pipeline.extraction.job import run_job  # these import torch, which a run with no work does without
+    """Run the jobs one after another. `advance(job, share)` is told of each share of a job that is done."""
+    # These import torch, which a run with nothing to do should not wait for.
+    from egocache.pipeline.extraction.runner import run_job
     from egocache.pipeline.extraction.worker import Worker
     from egocache.support.hardware import device_name
 
@@ -40,22 +42,24 @@ def in_process(store: Store, plan: Plan, device: str, advance: Callable[[Job, fl
 
 
 def on_cluster(store: Store, plan: Plan, device: str, cluster: Cluster) -> Finished:
+    """Run the jobs on Dask workers, which write straight to the cache."""
     jobs = sorted(plan.jobs, key=lambda job: -job.length_s)  # long clips first, so that workers end together
     for job, outcomes in cluster.map(functools.partial(_work, store), jobs, device):
         yield job, outcomes or _after_deaths(store, job)
 
 
 def _after_deaths(store: Store, job: Job) -> list[Outcome]:
+    """The outcomes of a job that no worker survived. Some of its entries may have been committed first."""
     return [
         Outcome(recipe.stage, job.clip.id, "computed")
         if standing(store, recipe, job.clip).group
-        else job.fail(store, recipe, "every worker that tried it died. Are they short of memory?")
+        else job.fail(store, recipe, "every worker that tried it died or lost its GPU. Is memory short?")
         for recipe in job.recipes
     ]
 
 
 def _work(store: Store, job: Job, device: str) -> list[Outcome]:
-    from egocache.pipeline.extraction.job import run_job
+    from egocache.pipeline.extraction.runner import run_job
 
     if not store.root.is_dir():
         raise InputError(f"A worker cannot see {store.root}. Put the cache on a file system that all share.")

@@ -1,154 +1,73 @@
-"""All the work on one clip. It is idempotent, so it can be repeated after a crash or run twice at once."""
+"""The unit of extraction: the work on one clip, and how it turned out. `runner.py` carries it out."""
 
-import errno
-import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import cast
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from egocache.cache_schema.committing import commit_entry, seal_entry
-from egocache.cache_schema.coverage import standing
-from egocache.cache_schema.store import Store
-from egocache.pipeline.extraction import audio_pass, face_pass
-from egocache.pipeline.extraction.plan import Job, Outcome, open_upstream
-from egocache.pipeline.extraction.task import Task
-from egocache.pipeline.extraction.worker import LoadedStage, Worker
-from egocache.pipeline.stage import AudioStage, DerivedStage, FaceStage
-from egocache.pipeline.stage.clip_data import ClipData
-from egocache.pipeline.stage.detection import DetectionStage
-from egocache.support.digests import digest_json
-from egocache.support.errors import EgocacheError, InputError, MediaError
-from egocache.support.hardware import check_still_working
-from egocache.support.registry import describe_error
-from egocache.support.terminal import log
+import numpy as np
 
-_STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)  # no other clip would fare better
+from egocache.cache_schema.annotations import Utterance
+from egocache.cache_schema.clip import Clip
+from egocache.cache_schema.coverage import entry_path
+from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.sealed import TEXT
+from egocache.cache_schema.store import Failure, Store
+
+_INDEX_BYTES_PER_STEP = 13  # track, time and present
+_METADATA_BYTES = 5000
 
 
-def run_job(
-    store: Store, worker: Worker, job: Job, on_progress: Callable[[float], None], wait: bool = True
-) -> list[Outcome]:
-    """Compute and commit what the clip lacks. `on_progress` takes shares of the job.
+@dataclass(frozen=True)
+class Outcome:
+    """How one (stage, clip) entry fared. This is all that a worker sends back."""
 
-    Only one process works on a clip at a time; without `wait`, `filelock.Timeout` says that another is.
-    """
-    with store.lock(f"clip-{digest_json(job.clip.id)}").acquire(blocking=wait):
-        missing = [recipe for recipe in job.recipes if not standing(store, recipe, job.clip).group]
-        outcomes = {r.key: Outcome(r.stage, job.clip.id, "reused") for r in job.recipes if r not in missing}
-        pending = worker.load(missing)
-        may_share = True
-        while pending:
-            failed = {key for key, outcome in outcomes.items() if outcome.result == "failed"}
-            group = _next_pass(pending, failed) if may_share else pending[:1]
-            results: list[Outcome] | None
-            if blockers := [parent.stage for parent in pending[0].recipe.lineage if parent.key in failed]:
-                group = pending[:1]
-                results = _fail(store, job, group, f"its upstream stage '{blockers[0]}' failed")
-            else:
-                results = _attempt(store, job, group, lambda share: on_progress(share / len(job.recipes)))
-            if results is None:
-                may_share = False
-                continue
-            outcomes |= {loaded.recipe.key: result for loaded, result in zip(group, results, strict=True)}
-            pending = [loaded for loaded in pending if loaded.recipe.key not in outcomes]
-    return list(outcomes.values())
+    stage: str
+    clip: str
+    result: Literal["computed", "reused", "failed"]
+    cause: str = ""
+    warnings: list[str] = field(default_factory=list)
+    seconds: float = 0.0
 
 
-def _next_pass(pending: list[LoadedStage], failed: set[str]) -> list[LoadedStage]:
-    """The first pending stage, with every other that can share its decoding."""
-    kind = next((k for k in (FaceStage, AudioStage) if isinstance(pending[0].stage, k)), None)
-    group, unavailable = pending[:1], failed | {loaded.recipe.key for loaded in pending[1:]}
-    for loaded in pending[1:]:
-        needs = {parent.key for parent in loaded.recipe.upstream.values()}
-        if kind and isinstance(loaded.stage, kind) and not needs & unavailable:
-            group.append(loaded)
-            unavailable.remove(loaded.recipe.key)
-    return group
+@dataclass(frozen=True)
+class Job:
+    """The recipes to compute for one clip."""
+
+    clip: Clip
+    utterances: list[Utterance]
+    recipes: list[Recipe]  # upstream first
+    whole_s: float | None = None  # the clip's length, if the job is to detect in all of it
+
+    @property
+    def speech_s(self) -> float:
+        return sum(span.end_ms - span.start_ms for span, *_ in self.utterances) / 1000
+
+    @property
+    def length_s(self) -> float:
+        """The seconds of video or of speech that there are to work through."""
+        return self.speech_s if self.whole_s is None else self.whole_s
+
+    def size_bytes(self, recipe: Recipe) -> int:
+        """About how large the entry will be."""
+        spans = [u.span for u in self.utterances if recipe.traits.covers_wearer or u.span.speaker != self.clip.wearer]
+        lengths_s = [self.whole_s] if self.whole_s else [(span.end_ms - span.start_ms) / 1000 for span in spans]
+        if context_s := recipe.context_s:  # as if everyone were always in view
+            gaps_s = np.diff([0, *sorted(span.end_ms / 1000 for span in spans)])
+            lengths_s = [gaps_s.clip(max=context_s).sum()] * len({span.speaker for span in spans} - {self.clip.wearer})
+        steps = sum(length_s * (recipe.rate_hz or 0) + 1 for length_s in lengths_s)
+        step_bytes = sum(
+            np.prod(column.shape) * (64 if column.dtype == TEXT else np.dtype(column.dtype).itemsize)
+            for column in recipe.columns.values()
+        )
+        return int(steps * (step_bytes + _INDEX_BYTES_PER_STEP)) + _METADATA_BYTES
+
+    def fail(self, store: Store, recipe: Recipe, cause: str) -> Outcome:
+        """Record in the cache why this entry could not be made."""
+        path = entry_path(store, recipe, self.clip)
+        store.record_failure(path.name, Failure(recipe.stage, self.clip.id, cause, damaged=path.exists()))
+        return Outcome(recipe.stage, self.clip.id, "failed", cause)
 
 
-def _attempt(
-    store: Store, job: Job, group: list[LoadedStage], on_progress: Callable[[float], None]
-) -> list[Outcome] | None:
-    """None if one of several stages failed, and the others may do better alone."""
-    try:
-        with store.workspace() as workspace:
-            return _run_pass(store, workspace, job, group, on_progress)
-    except Exception as error:
-        check_still_working(group[0].runtime.device)
-        if isinstance(error, InputError) or (isinstance(error, OSError) and error.errno in _STORAGE_ERRORS):
-            raise
-        if len(group) == 1 and "is not finite" in str(error) and group[0].runtime.precision != "float32":
-            group[0].fall_back("gives values that are not finite")
-            return _attempt(store, job, group, on_progress)
-        if len(group) > 1 and not isinstance(error, MediaError):
-            return None
-        log.debug("Clip %s failed", job.clip.id, exc_info=True)
-        cause = str(error) if isinstance(error, EgocacheError) else describe_error(error)
-        return _fail(store, job, group, cause)
+def run_job(*arguments: Any) -> list[Outcome]:
+    from egocache.pipeline.extraction.runner import run_job
 
-
-def _fail(store: Store, job: Job, group: Sequence[LoadedStage], cause: str) -> list[Outcome]:
-    return [job.fail(store, loaded.recipe, cause) for loaded in group]
-
-
-def _run_pass(
-    store: Store, workspace: Path, job: Job, group: list[LoadedStage], on_progress: Callable[[float], None]
-) -> list[Outcome]:
-    started_s = time.perf_counter()
-    in_pass = {loaded.recipe.key for loaded in group}
-    tasks = []
-    for loaded in group:
-        upstream = {
-            name: open_upstream(store, parent, job.clip)
-            for name, parent in loaded.recipe.upstream.items()
-            if parent.key not in in_pass
-        }
-        clip = ClipData(store, loaded.recipe, job.clip, job.utterances)
-        tasks.append(Task(loaded, clip, upstream, workspace / loaded.recipe.key, on_progress))
-        if "media" in loaded.recipe.reads and loaded.stage.needs_media and not job.clip.media:
-            tasks[-1].warnings.append("it has no media; every step is masked")
-
-    if isinstance(group[0].stage, FaceStage):
-        face_pass.run(tasks)
-    elif isinstance(group[0].stage, AudioStage):
-        audio_pass.run(tasks)
-    elif isinstance(group[0].stage, DetectionStage):
-        _detect(tasks[0], job.whole_s)
-    else:
-        _derive(tasks[0])
-    reads_media = any("media" in loaded.recipe.reads for loaded in group)
-    if reads_media and job.clip.refreshed().facets != job.clip.facets:
-        raise MediaError("its video changed while it was being read. Run extract again.")
-
-    shared_s = (time.perf_counter() - started_s - sum(task.seconds for task in tasks)) / len(tasks)
-    return [_commit(store, job, task, task.seconds + shared_s) for task in tasks]
-
-
-def _detect(task: Task, whole_s: float | None) -> None:
-    done = 0.0
-
-    def on_time(time_s: float) -> None:
-        nonlocal done
-        share = min(time_s / whole_s, 1) if whole_s else 0
-        task.on_progress(share - done)
-        done = share
-
-    found = task.loaded.run(lambda stage: stage.detect(task.clip, task.upstream, on_time))
-    task.start(found.tracks)
-    for steps in found.steps:
-        task.writer.append(steps)
-    task.warnings += found.notes
-    task.on_progress(1 - done)
-
-
-def _derive(task: Task) -> None:
-    task.start(cast(DerivedStage, task.loaded.stage).list_tracks(task.clip, task.upstream))
-    for steps in task.loaded.run(lambda stage: stage.compute(task.clip, task.upstream)):
-        task.writer.append(steps)
-
-
-def _commit(store: Store, job: Job, task: Task, seconds: float) -> Outcome:
-    recipe, runtime = task.loaded.recipe, task.loaded.runtime
-    seal_entry(task.writer, recipe, job.clip, runtime.device.type, runtime.precision, task.warnings)
-    commit_entry(store, task.path, recipe, job.clip)
-    return Outcome(recipe.stage, job.clip.id, "computed", warnings=task.warnings, seconds=seconds)
+    return run_job(*arguments)

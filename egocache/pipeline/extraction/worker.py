@@ -34,7 +34,7 @@ class LoadedStage:
         with suppress(OSError):
             self._verdict = self._verdict_file.read_text()
         self._in_float32: tuple[Stage, Runtime] | None = None
-        may_reduce = recipe.settings.get("precision") == "auto" and self._verdict != "float32"
+        may_reduce = recipe.traits.reduced_precision and self._verdict != "float32"
         self.stage, self.runtime = self._load(may_reduce)
 
     def run(self, work: Callable[[Any], Output]) -> Output:

@@ -58,7 +58,7 @@ def test_sigkill_at_fifty_moments(cache, dataset):
     reference = snapshot(cache)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["egocache.pipeline.extraction.job", "egocache.pipeline.extraction.extract", "zarr", __name__]
+        ["egocache.pipeline.extraction.runner", "egocache.pipeline.extraction.extract", "zarr", __name__]
     )
 
     def run(target, kill_after_s):
