@@ -68,7 +68,10 @@ def _is_written(dataset: h5py.Dataset) -> bool:
 
 
 class NamedArrays:
-    """With a rate, arrays are [steps, dim] from the start of their utterance or clip; without, [dim]."""
+    """Reads arrays that were computed elsewhere.
+
+    With a rate, arrays are [steps, dim] from the start of their utterance or clip; without, [dim].
+    """
 
     def __init__(
         self, path: Path, openers: Mapping[str, Opener], stage: str, rate_hz: float | None, catalog: Catalog
@@ -165,10 +168,10 @@ class NamedArrays:
         pieces = (
             piece for item in enumerate(runs) for piece in self._run(clip.id, item[0], array, item[1], 0, rate_hz)
         )
-        return ClipSteps(spans, pieces, [warning] * bool(warning))
+        return ClipSteps(spans, pieces, [warning] if warning else [])
 
     def _check_length(self, clip: Clip, array_s: float, spans: list[Span], late: int) -> str:
-        """A wrong rate would give every utterance another moment's features. Returns a warning, if there is one."""
+        """Refuse or warn of an array whose length suggests a wrong rate, which would misplace every step."""
         clip_s, spoken_s = _length_s(clip), max((span.end_ms for span in spans), default=0) / 1000
         slack_s = max(_CLIP_SLACK_S, _CLIP_SLACK_SHARE * clip_s, _SLACK_STEPS / (self._rate_hz or 1))
         if clip_s and array_s > clip_s + slack_s:
@@ -210,7 +213,7 @@ class NamedArrays:
 
 
 def _length_s(clip: Clip) -> float:
-    """0 if no video within reach says."""
+    """The clip's length, or 0 if it has no video that can be read."""
     if not clip.media:
         return 0
     try:
@@ -226,6 +229,6 @@ def _scored(clip: Clip, utterances: list[Utterance]) -> list[Span]:
 
 
 def overlapping(span: Span, rate_hz: float) -> range:
-    """As `frames_of`, at any rate: each end moves inwards by half a millisecond, and the range is never empty."""
+    """The steps that a span overlaps, and at least one. As in `frames_of`, each end moves inwards by 0.5 ms."""
     first = math.floor((span.start_ms + 0.5) * rate_hz / 1000)
     return range(first, max(math.ceil((span.end_ms - 0.5) * rate_hz / 1000), first + 1))

@@ -1,4 +1,4 @@
-"""Builds every entry aside before it commits any, so a file with a fault anywhere changes nothing."""
+"""Runs an import. Every entry is built before any is committed, so a file with a fault anywhere changes nothing."""
 
 import re
 from collections.abc import Iterator
@@ -15,13 +15,12 @@ from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.committing import commit_entry, seal_entry
 from egocache.cache_schema.coverage import entry_path, standing
 from egocache.cache_schema.entry import EntryWriter
-from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.recipe import IMPORTED, Recipe
 from egocache.cache_schema.store import Failure, Store
 from egocache.exchange.hdf5 import FORMAT_ATTRIBUTE
 from egocache.exchange.importing.arrays import NamedArrays, hdf5_arrays, npy_arrays
 from egocache.exchange.importing.exported import ExportedStage
 from egocache.exchange.importing.source import ClipSteps, Source, UnusableClipError
-from egocache.pipeline.extraction.graph import IMPORTED
 from egocache.support.digests import remembered_digest, stamp_of
 from egocache.support.errors import InputError
 from egocache.support.settings import command
@@ -30,7 +29,7 @@ from egocache.support.terminal import progress, some
 
 @dataclass(frozen=True)
 class ImportReport:
-    """Counts are of clips."""
+    """What an import did. The counts are of clips."""
 
     recipe: str
     origin: str
@@ -55,7 +54,9 @@ class ImportReport:
             "Warning": self.warnings,
         }
         lines += [f"{title}: {some(items)}." for title, items in notes.items() if items]
-        return "\n".join(lines + [f"Readers now get this recipe. To go back: {self.undo}"] * bool(self.undo))
+        if self.undo:
+            lines.append(f"Readers now get this recipe. To go back: {self.undo}")
+        return "\n".join(lines)
 
 
 def import_features(store: Store, path: Path, stage: str, rate_hz: float | None) -> ImportReport:

@@ -26,7 +26,7 @@ from egocache.support.settings import suggest
 
 
 class ExportedStage:
-    """The stage of this name or, if the file has just one, that one under this name."""
+    """Reads the stage of this name. If the file has just one stage, it reads that one, under this name."""
 
     def __init__(self, file: h5py.File, stage: str, rate_hz: float | None, catalog: Catalog) -> None:
         try:
@@ -50,6 +50,7 @@ class ExportedStage:
             original,
             stage=stage,
             upstream={},
+            declared=original.traits,
             reads=tuple(sorted({*READS, *(facet for recipe in original.lineage for facet in recipe.reads)})),
             fitted_on=reduce(or_, seen) if seen else None,
         )
