@@ -25,7 +25,6 @@ from egocache.support.registry import describe_error
 from egocache.support.terminal import log
 
 
-
 def run_job(
     store: Store, worker: Worker, job: Job, on_progress: Callable[[float], None], wait: bool = True
 ) -> list[Outcome]:
