@@ -1,8 +1,10 @@
 """What is known about a clip before any stage runs, in the rounded form that keys are made from."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from functools import cached_property
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +13,10 @@ from egocache.cache_schema.timing import GRID_HZ
 
 UNKNOWN_SPEAKER = "-1"
 MAX_GAP_S = 0.5
+
+# The parts of a clip that a stage can read. Labels and splits are not among them. `picture` and `sound` say how the
+# media is decoded, where that is not the ordinary way; they follow from reading `media`.
+Facet = Literal["id", "media", "picture", "sound", "framing", "spans", "wearer", "text", "faces", "bodies"]
 
 
 class Span(NamedTuple):
@@ -57,14 +63,28 @@ class Boxes:
     def __len__(self) -> int:
         return len(self.time_ms)
 
+    def people_near(self, frames: range, max_gap_s: float = MAX_GAP_S) -> list[str]:
+        """Everyone for whom `at` may give a box in these frames, found without visiting the others."""
+        order, times_ms = self._by_time
+        reach_s = max_gap_s + 1 / GRID_HZ
+        bounds_ms = np.rint([1000 * (frames.start / GRID_HZ - reach_s), 1000 * (frames.stop / GRID_HZ + reach_s)])
+        near = order[slice(*times_ms.searchsorted(bounds_ms.astype(np.int64)))]
+        return [self.people[index] for index in np.unique(self.person[near])]
+
+    @cached_property
+    def _by_time(self) -> tuple[npt.NDArray[np.intp], npt.NDArray[np.int64]]:
+        order = self.time_ms.argsort()
+        return order, self.time_ms[order]
+
     def at(self, person: str, frames: npt.NDArray[np.int64], max_gap_s: float = MAX_GAP_S) -> npt.NDArray[np.float64]:
         """A person's box at each frame, [frame, 4]; NaN where there is none.
 
         Boxes are interpolated across gaps of up to `max_gap_s`. Beside a longer gap, a box holds for its
         nearest frame only: anything more would invent a face.
         """
-        index = self.people.index(person) if person in self.people else -1
-        own = slice(*self.person.searchsorted(np.array([index, index + 1], dtype=np.int32)))
+        index = bisect_left(self.people, person)
+        is_known = self.people[index : index + 1] == (person,)
+        own = slice(*self.person.searchsorted(np.array([index, index + is_known], dtype=np.int32)))
         known_ms, known = self.time_ms[own], self.xywh[own]
         result = np.full((len(frames), 4), np.nan)
         if not len(known):

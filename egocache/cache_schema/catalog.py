@@ -1,5 +1,6 @@
 """The catalog: clips, utterances and boxes. Each change is a new immutable snapshot."""
 
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,8 +11,9 @@ import msgspec
 
 from egocache.cache_schema.annotations import Boxes, Span, Utterance
 from egocache.cache_schema.clip import Clip
-from egocache.cache_schema.sealed import TEXT, SealedGroup, SealedWriter
+from egocache.cache_schema.sealed import TEXT, SealedGroup, SealedWriter, is_intact
 from egocache.cache_schema.store import Store
+from egocache.cache_schema.watching import WatchedFiles
 from egocache.support.digests import digest_json
 from egocache.support.errors import DamagedError
 
@@ -30,22 +32,34 @@ _COLUMNS = {
 class Catalog:
     clips: dict[str, Clip] = field(default_factory=dict)
     utterances: dict[str, list[Utterance]] = field(default_factory=dict)  # by clip, in order of time
+    watched: dict[str, WatchedFiles] = field(default_factory=dict)  # by `Clip.source`
 
     @classmethod
     def read(cls, store: Store, key: str | None) -> Self:
+        """The snapshot with this key or, if it is damaged, its spare copy."""
         if key is None:
             return cls()
-        with _mended_by_ingest():
-            group = SealedGroup(store.catalogs / key)
-            group.check()
+        with _repaired_by_ingest():
+            try:
+                group = SealedGroup.checked(store.catalogs / key)
+            except DamagedError:
+                if not is_intact(store.spare_catalogs / key):
+                    raise
+                group = SealedGroup(store.spare_catalogs / key)
         clips = msgspec.convert(group.attributes["clips"], list[Clip])
+        watched = msgspec.convert(group.attributes.get("watched", {}), dict[str, WatchedFiles])
         by_clip: list[list[Utterance]] = [[] for _ in clips]
         columns = (group.read(name).tolist() for name in _COLUMNS)
         for clip, speaker, start_ms, end_ms, text, label in zip(*columns, strict=True):
             span = Span(speaker, start_ms, end_ms)
             by_clip[clip].append(Utterance(span, text, None if label == _NO_LABEL else label))
         ids = [clip.id for clip in clips]
-        return cls(dict(zip(ids, clips, strict=True)), dict(zip(ids, by_clip, strict=True)))
+        return cls(dict(zip(ids, clips, strict=True)), dict(zip(ids, by_clip, strict=True)), watched)
+
+    @property
+    def notices(self) -> list[str]:
+        """What must be said beside any result from these clips, such as that they are synthetic."""
+        return sorted({clip.notice for clip in self.clips.values()} - {""})
 
     def put(self, clip: Clip, utterances: list[Utterance]) -> None:
         self.clips[clip.id] = clip
@@ -63,14 +77,21 @@ class Catalog:
             for index, clip in enumerate(ids)
             for span, text, label in self.utterances[clip]
         ]
-        key = digest_json([clips, rows])
-        if not _is_intact(store.catalogs / key):
+        sources = {clip.source for clip in self.clips.values()}
+        watched = msgspec.to_builtins({source: files for source, files in self.watched.items() if source in sources})
+        key = digest_json([clips, rows, watched])
+        if not (is_intact(store.catalogs / key) and is_intact(store.spare_catalogs / key)):
             writer = SealedWriter(workspace / key)
             for position, (name, dtype) in enumerate(_COLUMNS.items()):
                 writer.add(name, dtype, ["utterance"], [row[position] for row in rows])
-            writer.seal({"clips": clips})
+            writer.seal({"clips": clips, "watched": watched, "format": self._least_format()})
+            store.commit(shutil.copytree(writer.path, workspace / "spare"), store.spare_catalogs / key, replace=True)
             store.commit(writer.path, store.catalogs / key, replace=True)
         return key
+
+    def _least_format(self) -> int:
+        """A reader of format 1 would overlook these two facets, and serve the wrong entries."""
+        return 2 if any({"picture", "sound"} & clip.facets.keys() for clip in self.clips.values()) else 1
 
 
 def record_media(store: Store, workspace: Path, refreshed: Mapping[str, Clip]) -> None:
@@ -83,7 +104,7 @@ def record_media(store: Store, workspace: Path, refreshed: Mapping[str, Clip]) -
 
 
 def write_boxes(store: Store, workspace: Path, digest: str, boxes: Boxes) -> None:
-    if len(boxes) and not _is_intact(store.boxes / digest):
+    if len(boxes) and not is_intact(store.boxes / digest):
         writer = SealedWriter(workspace / digest)
         writer.add("people", TEXT, ["people"], boxes.people)
         writer.add("person", "int32", ["box"], boxes.person)
@@ -96,22 +117,13 @@ def write_boxes(store: Store, workspace: Path, digest: str, boxes: Boxes) -> Non
 def read_boxes(store: Store, digest: str) -> Boxes:
     if not digest:
         return Boxes.of()
-    with _mended_by_ingest():
-        group = SealedGroup(store.boxes / digest)
-        group.check()
+    with _repaired_by_ingest():
+        group = SealedGroup.checked(store.boxes / digest)
     return Boxes(tuple(group.read("people")), group.read("person"), group.read("time_ms"), group.read("xywh"))
 
 
-def _is_intact(path: Path) -> bool:
-    try:
-        SealedGroup(path).check()
-    except DamagedError:
-        return False
-    return True
-
-
 @contextmanager
-def _mended_by_ingest() -> Iterator[None]:
+def _repaired_by_ingest() -> Iterator[None]:
     try:
         yield
     except DamagedError as error:

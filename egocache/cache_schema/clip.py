@@ -7,8 +7,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from egocache.cache_schema.annotations import Boxes, Utterance
-from egocache.cache_schema.recipe import Facet
+from egocache.cache_schema.annotations import Boxes, Facet, Utterance
 from egocache.support.digests import digest_json, remembered_digest, stamp_of
 
 # They find boxes and utterances, so their entries have no rows for an utterance to be read by.
@@ -53,20 +52,18 @@ class Media(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def facets(self) -> dict[Facet, str]:
         """What keys are made from. An ordinary file has no `picture` or `sound`, and each affects only its readers."""
-        facets: dict[Facet, str] = {
-            "media": digest_json([self.digest, self.offset_s, self.duration_s, self.from_first_frame]),
-            "framing": f"{self.box_frame_width} {self.box_only}",
-        }
+        facets: dict[Facet, str] = {"media": self.identity, "framing": f"{self.box_frame_width} {self.box_only}"}
         if self.rotation_deg or self.picture_quirks:
             facets["picture"] = digest_json([self.rotation_deg, self.picture_quirks])
-        if self.sound or self.sound_tracks or self.sound_quirks:
-            facets["sound"] = digest_json([self.sound and self.sound.identity, self.sound_tracks, self.sound_quirks])
+        sound = [self.sound and self.sound.identity, self.sound_tracks, self.sound_quirks]
+        if any(sound):
+            facets["sound"] = digest_json(sound)
         return facets
 
     @property
     def identity(self) -> str:
-        """Equal for two clips that decode to the same pictures and sound."""
-        return " ".join(digest for facet, digest in self.facets.items() if facet != "framing")
+        """A digest of the file's bytes and the clip's place in them."""
+        return digest_json([self.digest, self.offset_s, self.duration_s, self.from_first_frame])
 
 
 class Clip(msgspec.Struct, frozen=True, kw_only=True):
@@ -98,7 +95,8 @@ class Clip(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def _media_identity(self) -> str:
-        return self.media.identity if self.media else ""
+        facets = self.media.facets if self.media else {}
+        return " ".join(digest for facet, digest in facets.items() if facet != "framing")
 
     def with_annotations(
         self, facets: Collection[Facet], digests: Mapping[Facet, str], detected: dict[Facet, str]

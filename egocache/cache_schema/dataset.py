@@ -9,14 +9,13 @@ import torch
 
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Span, utterance_id
 from egocache.cache_schema.batch import Batch, Stream
-from egocache.cache_schema.cache import Cache, describe_gaps
+from egocache.cache_schema.reader import Reader
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.timing import frames_of
 from egocache.cache_schema.turns import TURNS, Turns
 from egocache.cache_schema.views import Features, View
-from egocache.support.errors import InputError, NotExtractedError
+from egocache.support.errors import InputError
 from egocache.support.settings import suggest
-from egocache.support.terminal import log, some
 
 __all__ = ["Batch", "Example", "Stream", "UtteranceDataset", "collate", "select"]
 
@@ -40,7 +39,8 @@ class Item(NamedTuple):
     features: dict[str, Features]
 
 
-def select(cache: Cache, split: str | None, *, labelled: bool, unknown_speakers: bool) -> list[Example]:
+def select(cache: Reader, split: str | None, *, labelled: bool, unknown_speakers: bool) -> list[Example]:
+    """The utterances of a split that others than the wearer speak. Having none is an error."""
     clips = cache.catalog.clips.values()
     examples = [
         Example(clip.id, span, label)
@@ -53,9 +53,11 @@ def select(cache: Cache, split: str | None, *, labelled: bool, unknown_speakers:
     ]
     if not examples:
         splits = ", ".join(sorted({repr(clip.split) for clip in clips})) or "none"
+        kind = "labelled utterances" if labelled else "utterances"
+        place = f" in split {split!r}" if split else ""
         raise InputError(
-            f"{cache.store.root} has no {'labelled ' * labelled}utterances{f' in split {split!r}' * bool(split)} "
-            f"(its splits: {splits}). Check the dataset's splits and labels, and ingest it again."
+            f"{cache.store.root} has no {kind}{place} (its splits: {splits}). "
+            "Check the dataset's splits and labels, and ingest it again."
         )
     return examples
 
@@ -65,17 +67,18 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
 
     def __init__(
         self,
-        cache: Cache,
+        cache: Reader,
         recipes: Mapping[str, Recipe],
         examples: list[Example],
         skip_incomplete: bool = False,
-        mend: str | None = None,
+        fix: str | None = None,
         views: Mapping[str, View] | None = None,
         turns: int = 0,
     ) -> None:
-        """`mend` is the command to suggest if features are incomplete."""
+        """`fix` is the command to suggest if features are incomplete."""
         if turns < 0:
             raise InputError(f"turns={turns}: give the number of utterances to look back over, or 0 for none.")
+        cache.refuse_changed_files()  # it may have been open for long
         self.cache = cache
         self.recipes = dict(recipes)
         self.views = {name: (views or {}).get(name, View()) for name in recipes}
@@ -87,17 +90,9 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
             clip: Turns([span for span, *_ in cache.catalog.utterances[clip]], cache.catalog.clips[clip].wearer)
             for clip in (clips if turns else ())
         }
-        gaps = {name: found for name, recipe in recipes.items() if (found := cache.gaps(recipe, clips))}
-        left_out = {clip for found in gaps.values() for clip in found}
-        self.skipped_clips = sorted(left_out)
-        self.examples = [example for example in examples if example.clip not in left_out]
-        if gaps and not (skip_incomplete and self.examples):
-            problems = " ".join(describe_gaps(recipes[name], found) for name, found in gaps.items())
-            mend = mend or cache.extract_command(recipes[name].name for name in gaps)
-            alternative = "\nOr leave those clips out with --skip-incomplete." * bool(self.examples)
-            raise NotExtractedError(f"{problems}\nRun: {mend}{alternative}")
-        if gaps:
-            log.warning("Leaving out clips with incomplete features: %s", some(self.skipped_clips))
+        complete = set(cache.complete_clips(recipes.values(), clips, skip_incomplete, fix))
+        self.skipped_clips = sorted(set(clips) - complete)
+        self.examples = [example for example in examples if example.clip in complete]
         for clip in self.clips:  # checksums are verified here, once, and not in every worker
             for recipe in recipes.values():
                 cache.entry(recipe, clip)

@@ -19,6 +19,11 @@ Rows = npt.NDArray[np.intp]
 
 # A backbone may add steps at an utterance's edges. One that lies further out has a wrong time or track.
 _SLACK_S, _SLACK_STEPS = 0.5, 2
+_LONGEST_GAP_ROWS = 16
+
+
+class NotFiniteError(ValueError):
+    """Values that are NaN or infinite, or too large for their column's type."""
 
 
 @dataclass(frozen=True)
@@ -82,16 +87,18 @@ class EntryWriter:
     def _check_places(self, steps: Steps) -> None:
         """A misplaced step would be read as another utterance's, or never."""
         kind, count = self._recipe.tracks, len(self._tracks)
-        for track in steps.track[(steps.track < 0) | (steps.track >= count)][:1]:
+        if len(strays := steps.track[(steps.track < 0) | (steps.track >= count)]):
             raise ValueError(
-                f"a step is on track {track}, and the clip has {count}: one for each {kind} (see `tracks`)"
+                f"a step is on track {strays[0]}, and the clip has {count}: one for each {kind} (see `tracks`)"
             )
         if not np.isfinite(steps.time_s).all():
             raise ValueError("'time' is not finite")
         if kind == "utterance" and len(steps.track):
             start_s, end_s = self._bounds_s[steps.track].T
             slack_s = _SLACK_S + _SLACK_STEPS / (self._recipe.rate_hz or np.inf)
-            for row in np.flatnonzero((steps.time_s < start_s - slack_s) | (steps.time_s > end_s + slack_s))[:1]:
+            is_outside = (steps.time_s < start_s - slack_s) | (steps.time_s > end_s + slack_s)
+            if is_outside.any():
+                row = is_outside.argmax()
                 raise ValueError(
                     f"a step at {steps.time_s[row]:g} s belongs to the utterance from {start_s[row]:g} to "
                     f"{end_s[row]:g} s. Times are seconds from the start of the clip"
@@ -107,7 +114,7 @@ class EntryWriter:
             raise ValueError(f"'{name}' has {len(rows)} rows for {len(steps.track)} steps")
         rows[~steps.present] = "" if dtype == TEXT else 0
         if rows.dtype.kind == "f" and not np.isfinite(rows).all():
-            raise ValueError(f"'{name}' is not finite in {dtype}; if precision is the cause, try --float32")
+            raise NotFiniteError(f"'{name}' is not finite in {dtype}")
         return rows
 
     def seal(self, provenance: Mapping[str, object]) -> None:
@@ -118,8 +125,7 @@ class Entry:
     """A committed entry. Opening it checks every byte once; after that, reading is plain slicing."""
 
     def __init__(self, path: Path, recipe: Recipe) -> None:
-        self._group = SealedGroup(path)
-        self._group.check()
+        self._group = SealedGroup.checked(path)
         self.recipe = recipe
         self._track, self._time_s, self._present = map(self._group.read, ("track", "time", "present"))
         speakers = self._group.read("track_speaker").tolist()
@@ -134,10 +140,10 @@ class Entry:
     def __len__(self) -> int:
         return len(self._track)
 
-    def rows_of(self, span: Span, held: bool = False) -> Rows:
+    def rows_of(self, span: Span, in_force: bool = False) -> Rows:
         """An utterance's rows, in order of time: its own track, or its speaker's while it lasts.
 
-        With `held`, or if the stage has no rate, a person's earlier step counts too while it is still in force.
+        With `in_force`, or if the stage has no rate, a person's earlier step counts too while it is still in force.
         """
         track = self._track_index.get(span if self.recipe.tracks == "utterance" else span.speaker)
         if track is None:
@@ -149,24 +155,36 @@ class Entry:
         if self.recipe.tracks == "person":
             frames = frames_of(span.start_ms, span.end_ms)
             first, stop = start + self._sorted_frames[start:stop].searchsorted((frames.start, frames.stop))
-            if first > start and (held or not self.recipe.rate_hz):
+            if first > start and (in_force or not self.recipe.rate_hz):
                 first -= self.end_times_s(self.rows_in_order[first - 1 : first])[0] > frames.start / GRID_HZ + 1e-9
             start = first
         return self.rows_in_order[start:stop]
 
-    def rows_during(self, span: Span, held: bool = False) -> Rows:
+    def rows_during(self, span: Span, in_force: bool = False) -> Rows:
         """A person's rows in an interval, in order of time; none for a stranger.
 
         An utterance that is still going on at the end is left out, as its features know how it went on.
         """
         if self.recipe.tracks == "person":
-            return self.rows_of(span, held) if span.speaker in self._track_index else self.rows_in_order[:0]
-        speakers, _, end_ms = self._track_columns
-        (tracks,) = np.nonzero((speakers == span.speaker) & (end_ms > span.start_ms) & (end_ms <= span.end_ms))
+            return self.rows_of(span, in_force) if span.speaker in self._track_index else self.rows_in_order[:0]
+        tracks = self._tracks_ending_in(span.start_ms, span.end_ms)
+        tracks = tracks[self._track_columns[0][tracks] == span.speaker]
         pieces = [self.rows_in_order[slice(*self._track_starts[track : track + 2])] for track in tracks]
         rows = np.concatenate([self.rows_in_order[:0], *pieces])
         rows = rows[self.end_times_s(rows) > span.start_ms / 1000 + 1e-9]
         return rows[self._time_s[rows].argsort(kind="stable")]
+
+    def people_during(self, start_ms: int, end_ms: int) -> list[str]:
+        """In order of name, everyone for whom `rows_during` may give rows, found without visiting the others."""
+        if self.recipe.tracks == "utterance":
+            return sorted(set(self._track_columns[0][self._tracks_ending_in(start_ms, end_ms)]))
+        step_s = 1 / self.recipe.rate_hz if self.recipe.rate_hz else np.inf
+        rows = self.rows_between(start_ms / 1000 - step_s - 2 / GRID_HZ, end_ms / 1000 + 2 / GRID_HZ)
+        return sorted(str(self.tracks[track]) for track in np.unique(self._track[rows]))
+
+    def _tracks_ending_in(self, start_ms: int, end_ms: int) -> Rows:
+        order, ends_ms = self._tracks_by_end
+        return np.sort(order[slice(*ends_ms.searchsorted((start_ms, end_ms), side="right"))])
 
     def end_times_s(self, rows: Rows) -> npt.NDArray[np.float64]:
         """When each step stops being in force."""
@@ -177,8 +195,12 @@ class Entry:
         return self._track_columns[2][self._track[rows]] / 1000
 
     @cached_property
-    def people(self) -> list[str]:
-        return sorted({track if isinstance(track, str) else track.speaker for track in self.tracks})
+    def _tracks_by_end(self) -> tuple[Rows, Array]:
+        return _in_order(self._track_columns[2])
+
+    @cached_property
+    def _rows_by_time(self) -> tuple[Rows, Array]:
+        return _in_order(self._time_s)
 
     @cached_property
     def _sorted_frames(self) -> npt.NDArray[np.int64]:
@@ -190,18 +212,36 @@ class Entry:
 
     def rows_between(self, first_s: float, last_s: float) -> Rows:
         """Every track's rows in a closed interval of time."""
-        return np.flatnonzero((self._time_s >= first_s) & (self._time_s <= last_s))
+        order, times_s = self._rows_by_time
+        return np.sort(order[times_s.searchsorted(first_s) : times_s.searchsorted(last_s, side="right")])
 
     def present_count(self, rows: Rows) -> int:
         return int(self._present[rows].sum())
 
     def read(self, rows: Rows, columns: Sequence[str] | None = None) -> Steps:
+        """These rows of the named columns, or of all."""
         start = int(rows[0]) if len(rows) else 0
         stop = start + len(rows)
-        picked: Rows | slice = slice(None)
+        runs, picked = [(start, stop)], None
         if rows.tobytes() != np.arange(start, stop).tobytes():  # not one run; for so few, `==` takes far longer
-            start, stop = int(rows.min()), int(rows.max()) + 1
-            picked = rows - start
-        names = self.recipe.columns if columns is None else columns
-        arrays = {name: self._group.read(name, start, stop)[picked] for name in names}
+            runs, picked = _runs_over(rows)
+        arrays = {}
+        for name in self.recipe.columns if columns is None else columns:
+            pieces = [self._group.read(name, *run) for run in runs]
+            arrays[name] = pieces[0] if picked is None else np.concatenate(pieces)[picked]
         return Steps(self._track[rows], self._time_s[rows], self._present[rows], arrays)
+
+
+def _in_order(values: Array) -> tuple[Rows, Array]:
+    order = values.argsort(kind="stable")
+    return order, values[order]
+
+
+def _runs_over(rows: Rows) -> tuple[list[tuple[int, int]], Rows]:
+    """The runs to read for scattered rows, and each row's place in them. Only short gaps are read through."""
+    ordered = np.sort(rows)
+    breaks = np.flatnonzero(np.diff(ordered) > _LONGEST_GAP_ROWS)
+    starts, stops = ordered[np.append(0, breaks + 1)], ordered[np.append(breaks, -1)] + 1
+    skipped = stops - (stops - starts).cumsum()
+    runs = list(zip(starts.tolist(), stops.tolist(), strict=True))
+    return runs, rows - skipped[starts.searchsorted(rows, side="right") - 1]

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -124,6 +124,14 @@ class SealedGroup:
             raise DamagedError(f"{path / METADATA} does not match its checksum")
         self._files: dict[str, list[Any]] = self.attributes.pop("files")
         self._arrays: dict[str, dict[str, Any]] = self.attributes.pop("arrays")
+        self._texts: dict[str, Array] = {}  # decoded once, as a row of text cannot be found without its forerunners
+
+    @classmethod
+    def checked(cls, path: Path) -> Self:
+        """Opens the group, and compares every byte with its checksum."""
+        group = cls(path)
+        group.check()
+        return group
 
     @cached_property
     def _layouts(self) -> dict[str, tuple[str, np.dtype[Any], int, list[int]]]:
@@ -153,6 +161,7 @@ class SealedGroup:
                 raise DamagedError(f"{self.path / name} has {actual:,} bytes instead of {size:,}")
 
     def check(self) -> None:
+        """Compares every byte with its checksum."""
         self.check_sizes()
         for name, (_, checksum) in self._files.items():
             if digest_file(self.path / name) != checksum:
@@ -166,11 +175,21 @@ class SealedGroup:
             return rows
         try:
             if dtype.hasobject:
-                return VLenUTF8().decode(Path(chunk).read_bytes()).reshape(length, *row_shape)[start:stop]
+                if name not in self._texts:
+                    self._texts[name] = VLenUTF8().decode(Path(chunk).read_bytes()).reshape(length, *row_shape)
+                return self._texts[name][start:stop].copy()
             _read_into(rows, chunk, start * rows.strides[0])
         except FileNotFoundError:
             raise DamagedError(f"{chunk} is missing") from None
         return rows
+
+
+def is_intact(path: Path) -> bool:
+    try:
+        SealedGroup.checked(path)
+    except DamagedError:
+        return False
+    return True
 
 
 def _read_into(rows: Array, path: str, offset_bytes: int) -> None:

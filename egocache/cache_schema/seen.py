@@ -48,6 +48,10 @@ class Seen(msgspec.Struct, frozen=True):
     media: list[str]
     box_only: list[bool]  # the ways in which faces were cropped
     learned_groups: list[str] = []  # of `groups`, those whose labels a backbone trained on; no use for tuning
+    spans: list[str] = []  # digests of who spoke when
+    utterances_without_media: list[str] = []  # fingerprints, by which a renamed copy is known
+    utterances_with_media: list[str] = []
+    notices: list[str] = []  # what must be said of the data, such as that it is synthetic
 
     @classmethod
     def of(cls, clips: Sequence["Clip"], learned_groups: Iterable[str] = ()) -> "Seen":

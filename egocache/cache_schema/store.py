@@ -6,27 +6,31 @@ no lock. The one mutable file is the root's `zarr.json`, which is replaced atomi
 
 import errno
 import os
+import re
 import shutil
+import stat
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, Timeout
 
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.sealed import METADATA, read_attributes, write_group
 from egocache.support.errors import DamagedError, InputError
 from egocache.support.files import sync
+from egocache.support.locks import file_lock
 from egocache.support.settings import command
 
-FORMAT = 1
+FORMAT = 2  # the newest that can be read. A cache has the oldest that can describe its catalog.
 _WORK = ".egocache"
+_URL = re.compile(r"(?P<scheme>s3a?|gc?s|az|abfss?|https?|hf|file):/+(?P<place>.*)", re.IGNORECASE)
 
 
 class State(msgspec.Struct):
-    format: int = FORMAT
+    format: int = 1
     catalog: str | None = None
     current: dict[str, str] = {}  # stage -> key of the recipe that readers get
 
@@ -40,8 +44,15 @@ class Failure(msgspec.Struct, frozen=True):
 
 class Store:
     def __init__(self, root: str | os.PathLike[str]) -> None:
+        if url := _URL.fullmatch(os.fspath(root)):  # `Path` has dropped one of its slashes
+            slashes = "///" if url["scheme"].lower() == "file" else "//"
+            pull = command("pull", f"{url['scheme']}:{slashes}{url['place']}", "--cache", "FOLDER")
+            raise InputError(
+                f"A cache is a folder, not a URL. `egocache push` uploads one. To download this one, run: {pull}"
+            )
         self.root = Path(root).expanduser().absolute()
         self.catalogs = self.root / "catalogs"
+        self.spare_catalogs = self.root / "spare-catalogs"
         self.boxes = self.root / "boxes"
         self.features = self.root / "features"
         self.failures = self.root / "failures"
@@ -65,8 +76,8 @@ class Store:
 
     def state(self) -> State:
         if not self.root.exists():
-            mend = command("ingest", "DATA", "--cache", self.root)
-            raise InputError(f"There is no cache at {self.root}. Check --cache, or make one with: {mend}")
+            ingest = command("ingest", "DATA", "--cache", self.root)
+            raise InputError(f"There is no cache at {self.root}. Check --cache, or make one with: {ingest}")
         stored = read_attributes(self.root).get("egocache") if (self.root / METADATA).is_file() else None
         if stored is None:
             raise InputError(f"{self.root} is not an egocache cache. Name a cache, or a new or empty folder.")
@@ -84,8 +95,14 @@ class Store:
     def changing_state(self) -> Iterator[State]:
         with self.lock():
             state = self.state()
+            earlier = state.catalog
             yield state
+            if state.catalog and state.catalog != earlier:
+                state.format = read_attributes(self.catalogs / state.catalog).get("format", 1)
             self._write_state(state)
+            for spare in subgroups(self.spare_catalogs):
+                if spare.name != state.catalog:
+                    shutil.rmtree(spare, ignore_errors=True)
 
     def choose(self, recipes: Iterable[Recipe]) -> None:
         """Make these the recipes that readers get by their stages' names."""
@@ -93,18 +110,41 @@ class Store:
             state.current |= {recipe.stage: recipe.key for recipe in recipes}
 
     def _write_state(self, state: State) -> None:
-        write_group(self.root, {"egocache": msgspec.to_builtins(state)})
+        self.write_group(self.root, {"egocache": msgspec.to_builtins(state)})
         sync(self.root)
 
     def lock(self, name: str = "state") -> BaseFileLock:
         """A lock between processes and machines, which its holder's death releases."""
         self.ensure_group(self.work)
-        return FileLock(self.work / f"{name}.lock", is_singleton=True)
+        path = self.work / f"{name}.lock"
+        if not path.exists():
+            path.touch()
+            self.share(path)
+        return file_lock(path, is_singleton=True)
+
+    def share(self, *paths: Path) -> None:
+        """If the cache's group may write to its folder, let it write to these too, whatever this user's umask."""
+        root = self.root.stat()
+        if not root.st_mode & stat.S_IWGRP:
+            return
+        for path in paths:
+            with suppress(PermissionError, FileNotFoundError):  # another user's, who has shared it or cleared it away
+                mode = path.stat().st_mode
+                os.chown(path, -1, root.st_gid)
+                path.chmod(mode | (root.st_mode & (stat.S_IRWXG | stat.S_ISGID) if stat.S_ISDIR(mode) else 0o060))
+
+    def write_group(self, path: Path, attributes: Mapping[str, object] | None = None) -> None:
+        """Create a plain group and those above it, or replace its attributes."""
+        if path != self.root:
+            self.ensure_group(path.parent)
+            path.mkdir(exist_ok=True)
+            self.share(path)
+        write_group(path, attributes)
+        self.share(path / METADATA)
 
     def ensure_group(self, path: Path) -> None:
         if path != self.root and not (path / METADATA).exists():
-            self.ensure_group(path.parent)
-            write_group(path)
+            self.write_group(path)
 
     @contextmanager
     def workspace(self) -> Iterator[Path]:
@@ -114,6 +154,7 @@ class Store:
             try:
                 with self.lock():  # waits for a running `gc`
                     (self.work / name).mkdir()
+                    self.share(self.work / name)
                 yield self.work / name
             finally:
                 shutil.rmtree(self.work / name, ignore_errors=True)
@@ -121,7 +162,7 @@ class Store:
 
     def is_live(self, workspace: Path) -> bool:
         try:
-            with FileLock(self.work / f"{workspace.name}.lock", blocking=False):
+            with file_lock(self.work / f"{workspace.name}.lock", blocking=False):
                 return False
         except Timeout:
             return True
@@ -129,6 +170,7 @@ class Store:
     def commit(self, built: Path, target: Path, *, replace: bool = False) -> None:
         """Move a sealed group from its workspace into place. If another writer was first, theirs stays."""
         self.ensure_group(target.parent)
+        self.share(built, *built.rglob("*"))
         if replace and target.exists():
             target.rename(built.with_name(uuid.uuid4().hex))
         try:
@@ -142,8 +184,7 @@ class Store:
         return self.features / recipe.stage / recipe.key
 
     def add_recipe(self, recipe: Recipe) -> None:
-        self.ensure_group(self.features / recipe.stage)
-        write_group(self.recipe_path(recipe), {"recipe": msgspec.to_builtins(recipe)})
+        self.write_group(self.recipe_path(recipe), {"recipe": msgspec.to_builtins(recipe)})
 
     def read_recipe(self, path: Path) -> Recipe:
         try:
@@ -168,8 +209,7 @@ class Store:
         return readable
 
     def record_failure(self, entry_key: str, failure: Failure) -> None:
-        self.ensure_group(self.failures)
-        write_group(self.failures / entry_key, msgspec.to_builtins(failure))
+        self.write_group(self.failures / entry_key, msgspec.to_builtins(failure))
 
     def failure(self, entry_key: str) -> Failure | None:
         try:
@@ -183,3 +223,8 @@ class Store:
 
 def subgroups(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*") if path.is_dir())
+
+
+def size_on_disk(folder: Path) -> int:
+    """In bytes."""
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -71,17 +71,20 @@ class View:
         """Refuses columns that the recipe lacks, and a window that it would cut short."""
         needs_numbers = bool(for_batches or self.rate_hz or self.pool)
         usable = [name for name, column in recipe.columns.items() if column.dtype != TEXT or not needs_numbers]
-        for name in sorted({"values", *self.extras} - set(usable)):
+        if lacking := sorted({"values", *self.extras} - set(usable)):
+            kind = "numeric column" if needs_numbers else "column"
             raise InputError(
-                f"{recipe.name} has no {'numeric ' * needs_numbers}column '{name}' (it has: "
-                f"{', '.join(usable) or 'none'}). Choose another stage, or get text with a plain `cache.read`."
+                f"{recipe.name} has no {kind} '{lacking[0]}' (it has: {', '.join(usable) or 'none'}). "
+                "Choose another stage, or get text with a plain `cache.read`."
             )
-        for source in recipe.lineage if self.window_s and recipe.tracks == "person" else ():
-            covered_s = source.settings.get("context_s")
-            if source.tracks == "person" and covered_s and self.window_s > covered_s:
+        if not (self.window_s and recipe.tracks == "person"):
+            return
+        for source in recipe.lineage:
+            if source.context_s and self.window_s > source.context_s:
                 raise InputError(
-                    f"{source.name} covers {covered_s:g} s of context, not {self.window_s:g}. Read a shorter window, "
-                    f"or extract it with --set {source.stage}.context_s={self.window_s:g}."
+                    f"{source.name} covers {source.context_s:g} s of context, not {self.window_s:g}. "
+                    "Read a shorter window, or extract it with "
+                    f"--set {source.stage}.{source.traits.context_setting}={self.window_s:g}."
                 )
 
     def step_count(self, utterance_s: float = 0) -> int:
@@ -89,11 +92,13 @@ class View:
         return max(math.ceil((self.window_s or utterance_s) * (self.rate_hz or 0) - _EPSILON), 1)
 
     def read(self, entry: Entry, span: Span) -> Features:
+        """An utterance's features from its clip's entry."""
         self.check(entry.recipe)
         own = self._read_person(entry, span, span.speaker)
         if self.people == "speaker":
             return own
-        others = ((name, self._read_person(entry, span, name)) for name in entry.people if name != span.speaker)
+        nearby = entry.people_during(self._start_ms(span), span.end_ms)
+        others = ((name, self._read_person(entry, span, name)) for name in nearby if name != span.speaker)
         people = {span.speaker: own} | {name: other for name, other in others if other.present.any()}
         return Features(
             np.stack([person.values for person in people.values()]),
@@ -103,11 +108,14 @@ class View:
             tuple(people),
         )
 
+    def _start_ms(self, span: Span) -> int:
+        return span.start_ms if self.window_s is None else span.end_ms - round(self.window_s * 1000)
+
     def _read_person(self, entry: Entry, span: Span, person: str) -> Features:
-        start_ms = span.start_ms if self.window_s is None else span.end_ms - round(self.window_s * 1000)
+        start_ms = self._start_ms(span)
         is_plain = self.window_s is None and person == span.speaker
-        is_held = (entry.recipe.rate_hz or 0) < (self.rate_hz or 0)
-        rows = (entry.rows_of if is_plain else entry.rows_during)(Span(person, start_ms, span.end_ms), is_held)
+        is_slower = (entry.recipe.rate_hz or 0) < (self.rate_hz or 0)
+        rows = (entry.rows_of if is_plain else entry.rows_during)(Span(person, start_ms, span.end_ms), is_slower)
         steps = entry.read(rows, ["values", *self.extras])
         columns, times, present = dict(steps.columns), steps.time_s, steps.present
         if self.rate_hz:
@@ -116,7 +124,7 @@ class View:
             first_s = frames.stop / GRID_HZ - count / self.rate_hz if self.window_s else frames.start / GRID_HZ
             edges_s = times, entry.end_times_s(rows), np.array([start_ms, span.end_ms]) / 1000
             begin, end, (opens, closes) = ((edge_s - first_s) * self.rate_hz for edge_s in edges_s)
-            if is_held:  # a cell may reach past the interval, where an utterance's steps are no longer in force
+            if is_slower:  # a cell may reach past the interval, where an utterance's steps are no longer in force
                 middles = (np.arange(count) + 0.5).clip(opens + _EPSILON, closes - _EPSILON)
                 cells = _cells(*_in_force_at(middles, begin, end), present)
             else:  # the step in which an utterance begins is its own, while one before a window is not the window's

@@ -1,7 +1,21 @@
-"""Noticing that the annotation files behind a catalog have changed since they were ingested."""
+"""Noticing that the annotation files behind a catalog have changed since they were ingested.
 
+A check costs one `stat` for each file. Only a file whose size or times differ is read, so touching one is no change.
+"""
+
+import os
+import re
+from bisect import bisect_left
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Self
+
+import msgspec
+
+from egocache.support.digests import remembered_digest, stamp_of
 
 
 class FilePattern(NamedTuple):
@@ -9,3 +23,70 @@ class FilePattern(NamedTuple):
 
     folder: Path
     name: str
+
+
+@dataclass(frozen=True)
+class ChangedFile:
+    path: str
+    change: Literal["changed", "appeared", "gone"]
+    dataset: str  # the path to ingest
+
+    def describe(self) -> str:
+        return f"{self.path} has {self.change}"
+
+
+class WatchedFiles(msgspec.Struct, frozen=True):
+    """One dataset's annotation files, as they were when it was ingested."""
+
+    dataset: str  # the path to ingest
+    paths: list[str]  # files or folders, present or not
+    patterns: list[tuple[str, str]]  # as in `FilePattern`
+    found: dict[str, tuple[str, str]]  # the stamp and digest of each that was present
+
+    @classmethod
+    def of(cls, dataset: Path, watched: Iterable[Path | FilePattern]) -> Self:
+        paths, patterns = set(), set()
+        for item in watched:
+            if isinstance(item, FilePattern):
+                patterns.add((str(item.folder.absolute()), item.name))
+            else:
+                paths.add(str(item.absolute()))
+        record = cls(str(dataset), sorted(paths), sorted(patterns), {})
+        for path in record._present({}):
+            with suppress(OSError):
+                record.found[path] = stamp_of(Path(path)), remembered_digest(Path(path))
+        return record
+
+    def changes(self, listings: dict[str, list[str]]) -> list[ChangedFile]:
+        """None if the dataset is out of reach. `listings` keeps folders' names, as many videos can share a folder."""
+        present = self._present(listings)
+        if not (os.path.isfile(self.dataset) or (present and os.path.isdir(self.dataset))):  # noqa: PTH112, PTH113
+            return []
+        changes = [ChangedFile(path, "gone", self.dataset) for path in self.found.keys() - present]
+        for path in present:
+            with suppress(OSError):  # a file that this user may not read is out of reach too
+                stamp, digest = self.found.get(path, ("", ""))
+                if stamp_of(Path(path)) != stamp and remembered_digest(Path(path)) != digest:
+                    changes.append(ChangedFile(path, "changed" if path in self.found else "appeared", self.dataset))
+        return sorted(changes, key=lambda change: change.path)
+
+    def _present(self, listings: dict[str, list[str]]) -> set[str]:
+        present = set(filter(os.path.exists, self.paths))
+        for folder, pattern in self.patterns:
+            if folder not in listings:
+                listings[folder] = _sorted_names(folder)
+            present.update(f"{folder}/{name}" for name in _matching(listings[folder], pattern.lower()))
+        return present
+
+
+def _sorted_names(folder: str) -> list[str]:
+    with suppress(OSError):
+        return sorted((path.name for path in Path(folder).glob("[!.]*")), key=str.lower)
+    return []
+
+
+def _matching(names: list[str], pattern: str) -> list[str]:
+    """Looks only at names with the pattern's plain beginning, or a folder of videos would take quadratic time."""
+    prefix = re.split(r"[*?[]", pattern)[0]
+    first, stop = (bisect_left(names, bound, key=str.lower) for bound in (prefix, prefix + "\U0010ffff"))
+    return [name for name in names[first:stop] if fnmatchcase(name.lower(), pattern)]

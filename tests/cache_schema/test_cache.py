@@ -128,8 +128,8 @@ def test_a_folder_that_is_not_a_cache_is_left_alone(dataset, tmp_path, fill):
 
 
 def test_a_newer_format_is_refused(cache):
-    write_group(cache, {"egocache": {"format": 2, "current": []}})
-    with pytest.raises(InputError, match=r"format 2.*Upgrade egocache"):
+    write_group(cache, {"egocache": {"format": 3, "current": []}})
+    with pytest.raises(InputError, match=r"format 3.*Upgrade egocache"):
         egocache.open(cache)
 
 

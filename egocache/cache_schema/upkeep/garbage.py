@@ -44,7 +44,7 @@ class GarbageReport:
 def protect(cache: Cache, run: Path, recipes: Sequence[Recipe]) -> None:
     """Make a run known, so that the entries of its recipes are kept."""
     lineage = in_order(recipes)
-    clips = cache.catalog.clips.keys()
+    clips = cache.stored_catalog.clips.keys()
     record = {
         "path": str(run.absolute()),
         "recipes": sorted(recipe.key for recipe in lineage),
@@ -85,7 +85,7 @@ def _unused(cache: Cache, old_recipes: bool, forget_missing_runs: bool) -> Itera
             kept_entries.update(run["entries"])
             kept_recipes.update(run["recipes"])
 
-    clips = list(cache.catalog.clips.values())
+    clips = list(cache.stored_catalog.clips.values())
     facets = [clip.facets for clip in clips]
     for recipe in recipes:
         folder = store.recipe_path(recipe)

@@ -7,7 +7,6 @@ from typing import Any
 from rich.filesize import decimal
 
 from egocache.cache_schema.cache import Cache
-from egocache.cache_schema.clip import DETECTION_STAGES
 from egocache.cache_schema.coverage import Condition, coverage
 from egocache.cache_schema.recipe import Recipe
 from egocache.support.settings import command
@@ -81,7 +80,7 @@ def describe_dataset(clips: int, utterances: int, labelled: dict[str, int]) -> s
 
 
 def status(cache: Cache) -> Status:
-    catalog = cache.catalog
+    catalog = cache.stored_catalog
     labelled = Counter(
         clip.split for clip in catalog.clips.values() for u in catalog.utterances[clip.id] if u.label is not None
     )
@@ -100,10 +99,14 @@ def status(cache: Cache) -> Status:
 
 
 def _status_of(cache: Cache, recipe: Recipe, current: Recipe) -> RecipeStatus:
-    standings = coverage(cache.store, recipe, map(cache.clip, cache.catalog.clips))
-    if recipe.stage in DETECTION_STAGES:  # they run only where annotations are lacking
+    standings = coverage(cache.store, recipe, map(cache.clip, cache.stored_catalog.clips))
+    if recipe.is_detection:  # it runs only where annotations are lacking
         standings = {
             clip: found for clip, found in standings.items() if found.group or cache.clip(clip).awaits_detection
+        }
+    elif recipe.traits.role == "training noise":  # only the train split needs it
+        standings = {
+            clip: found for clip, found in standings.items() if found.group or cache.clip(clip).split == "train"
         }
     ready = {clip: found.group for clip, found in standings.items() if found.group}
     steps, present = (sum(group.attributes[name] for group in ready.values()) for name in ("steps", "present_steps"))

@@ -4,27 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from egocache.cache_schema.annotations import Boxes, Utterance
+from egocache.cache_schema.annotations import Boxes, Facet, Utterance
 from egocache.cache_schema.clip import Media
-from egocache.cache_schema.recipe import Facet
 from egocache.cache_schema.watching import FilePattern
 
 WEARER = "wearer"  # the wearer's speaker id in detected speech, unless the clip names one
-
-
-@dataclass(frozen=True)
-class MediaRef:
-    """Where a clip's sound and picture are. The file need not exist.
-
-    `path` may also be a segment's folder in Ego4D's test set, with `audio/aud.wav` and `face/<frame>.jpg`.
-    """
-
-    path: Path
-    offset_s: float = 0.0  # where the clip starts in the file
-    duration_s: float | None = None  # None: to the end of the file
-    from_first_frame: bool = False  # time zero is the first picture, not the start of the file
-    box_frame_width: int | None = None  # width of the picture that boxes refer to, if not the file's
-    box_only: bool = False  # backbones see the box alone, stretched square, as in Ego4D's test set
 
 
 @dataclass(frozen=True)

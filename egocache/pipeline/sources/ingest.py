@@ -10,10 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from egocache.cache_schema.annotations import Utterance
+from egocache.cache_schema.annotations import Facet, Utterance
 from egocache.cache_schema.catalog import Catalog, read_boxes, write_boxes
 from egocache.cache_schema.clip import Clip, Media, digest_annotations
-from egocache.cache_schema.recipe import Facet
 from egocache.cache_schema.store import Store
 from egocache.cache_schema.upkeep.status import describe_dataset
 from egocache.pipeline.sources import tables, videos
@@ -166,8 +165,6 @@ def _register(
 def _describe(source: SourceClip, root: str, earlier: Clip | None) -> Clip:
     annotations = digest_annotations(source.utterances, source.faces, source.bodies)
     media = source.media
-    if media and not isinstance(media, Media):
-        media = msgspec.convert(vars(media) | {"path": str(media.path)}, Media)
     if media and earlier and earlier.media and earlier.media.digest:
         is_deleted = earlier.media.path != media.path and not Path(media.path).exists()
         if is_deleted and _is_same_file(earlier, media, root, annotations):

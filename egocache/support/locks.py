@@ -1,0 +1,34 @@
+"""Locks between processes and machines, which their holder's death releases."""
+
+import errno
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from egocache.support.errors import EgocacheError
+
+# Lustre without `-o flock`, NFS without its lock service, and some FUSE and SMB mounts. 524 is Linux's ENOTSUPP.
+_NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524}
+
+
+class _ExplainingLock(FileLock):
+    def acquire(self, *args: Any, **options: Any) -> Any:
+        try:
+            return super().acquire(*args, **options)
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+            raise EgocacheError(
+                f"The file system of {Path(self.lock_file).parent} does not support file locks (flock), which keep "
+                "writers from damaging each other's work. Write to another disk and copy the folder afterwards, or "
+                "have this one mounted with locks (`-o flock` on Lustre). Reading needs none."
+            ) from error
+
+
+def file_lock(path: Path, **options: Any) -> FileLock:
+    """A `filelock.FileLock` that explains itself where the file system has no `flock`.
+
+    It never falls back on a marker file, which a killed process would leave behind.
+    """
+    return _ExplainingLock(path, fallback_to_soft=False, **options)
