@@ -1,6 +1,5 @@
 """From a box to the crops that backbones see."""
 
-import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -21,28 +20,45 @@ _BOX_ONLY_PX = 224
 
 @dataclass(frozen=True)
 class Face:
-    """A box and the pixels around it, so that the full picture need not be kept."""
+    """One person's face in one frame: its box, and the pixels around it. A stage's `encode` gets a list of them.
 
-    box: Floats  # x, y, width, height in the picture
+    Use `crop` or `crop_all` for a network's input. Coordinates are pixels of the upright picture, with square pixels.
+
+    Attributes:
+        box: x, y, width and height.
+        patch: an RGB image of the picture around the box, up to twice its size. The rest is not kept.
+        patch_origin: where the patch's top left corner lies in the picture.
+        place: the box as shares of the decoded picture's width and height.
+        has_surroundings: False if the box was stretched into a picture of its own, as for Ego4D. `box` is then all of
+            `patch`.
+        is_estimated: whether the box was inferred, as a body's is from a face's, and not given.
+    """
+
+    box: Floats
     patch: Image.Image
     patch_origin: tuple[int, int]
-    place: Floats  # the box as shares of the decoded picture's width and height
+    place: Floats
     has_surroundings: bool = True
-    is_estimated: bool = False  # the box was not given
+    is_estimated: bool = False
 
     @classmethod
-    def take(cls, picture: Picture, box: Floats, patch_side: float = _PATCH_SIDE) -> "Face | None":
-        """None if the box does not fit this picture: outside it, or absurdly small or large."""
-        x, y, width, height = box
-        picture_height, picture_width = picture.shape[:2]
-        overlaps = -width < x < picture_width and -height < y < picture_height
-        if not (overlaps and _SMALLEST_BOX_PX <= max(width, height) <= 4 * max(picture.shape)):
+    def take(
+        cls, picture: Picture, box: Floats, patch_side: float = _PATCH_SIDE, repeat_edge: bool = False
+    ) -> "Face | None":
+        """Cuts a face out. None if the box does not fit the picture: outside it, or absurdly small or large.
+
+        Beyond the picture's edge, crops are black, or with `repeat_edge` have the colour of the nearest pixel.
+        """
+        if not _fits(box, picture):
             return None
-        reach = patch_side * max(width, height) / 2
-        left, top = max(int(x + width / 2 - reach), 0), max(int(y + height / 2 - reach), 0)
-        right, bottom = math.ceil(x + width / 2 + reach), math.ceil(y + height / 2 + reach)
-        place = box / np.tile((picture_width, picture_height), 2)
-        return cls(box, Image.fromarray(picture[top:bottom, left:right]), (left, top), place)
+        centre, reach, size = box[:2] + box[2:] / 2, patch_side * box[2:].max() / 2, picture.shape[1::-1]
+        start, stop = np.floor(centre - reach).astype(int), np.ceil(centre + reach).astype(int)
+        (left, top), (right, bottom) = np.clip([start, stop], 0, size).tolist()
+        pixels = picture[top:bottom, left:right]
+        margins = (top - start[1], stop[1] - bottom), (left - start[0], stop[0] - right), (0, 0)
+        if repeat_edge and np.any(margins):
+            pixels, (left, top) = np.pad(pixels, margins, "edge"), start.tolist()
+        return cls(box, Image.fromarray(pixels), (left, top), box / np.tile(size, 2))
 
     def box_only(self, size_px: Size = _BOX_ONLY_PX, resample: Image.Resampling = Image.Resampling.BILINEAR) -> "Face":
         """The box alone, stretched, as a picture of its own. By default, what Ego4D's test set gives of a face."""
@@ -51,7 +67,7 @@ class Face:
         return Face(np.array([0.0, 0, *pixels.size]), pixels, (0, 0), self.place, has_surroundings=False)
 
     def crop(self, square: Floats, size_px: Size, resample: Image.Resampling) -> Image.Image:
-        """A square (centre x, centre y, side) of the picture; black beyond the picture's edge."""
+        """A square (centre x, centre y, side) of the picture, resized. It is black beyond the patch."""
         region, corners = self.region(square)
         return region.resize(width_and_height(size_px), resample, corners)
 
@@ -79,8 +95,23 @@ class Face:
         return self.patch.transform((size_px, size_px), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
 
 
+def _fits(box: Floats, picture: Picture) -> bool:
+    (x, y, width, height), (picture_height, picture_width) = box, picture.shape[:2]
+    overlaps = -width < x < picture_width and -height < y < picture_height
+    return bool(overlaps and _SMALLEST_BOX_PX <= max(width, height) <= 4 * max(picture.shape))
+
+
+def moved_inside(box: Floats, picture: Picture) -> Floats:
+    """Ego4D's baseline's rule: a negative x or y becomes 0, the size is kept, and the box is cut at the far edges."""
+    if not _fits(box, picture):
+        return box
+    start = box[:2].clip(min=0)
+    return np.concatenate([start, np.minimum(box[2:], picture.shape[1::-1] - start)])
+
+
 def crop_all(faces: Sequence[Face], squares: Floats, size_px: Size, resample: Image.Resampling) -> Picture:
-    """[face, height, width, 3]. Pillow frees the GIL while it resizes, and gives what the stock transforms give."""
+    """A square [3] of each face, resized, as bytes [face, height, width, 3]."""
+    # Pillow frees the GIL while it resizes, and gives what the backbones' own transforms give.
     with ThreadPoolExecutor() as pool:
         return np.stack(list(pool.map(lambda f, s: np.asarray(f.crop(s, size_px, resample)), faces, squares)))
 
@@ -95,4 +126,5 @@ def squares_around(boxes: Floats) -> Floats:
 
 
 def boxes_of(faces: Sequence[Face]) -> Floats:
+    """[face, 4]: x, y, width and height."""
     return np.stack([face.box for face in faces])

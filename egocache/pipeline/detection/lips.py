@@ -1,7 +1,8 @@
 """How each face's mouth moves, once the motion of the head and the camera is taken out."""
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -21,8 +22,8 @@ from egocache.pipeline.detection.evidence import LipMotion
 from egocache.pipeline.detection.speech import STEP_S
 from egocache.pipeline.faces import Face, crop_all
 from egocache.pipeline.media.aspect import stretch_of, stretched
-from egocache.pipeline.media.video import pictures_at
-from egocache.pipeline.stage.detection import OnTime
+from egocache.pipeline.media.colour import tone_mapped
+from egocache.pipeline.media.video import pictures_at, transfer_of
 from egocache.support.arrays import Array
 from egocache.support.prefetch import prefetched
 
@@ -52,8 +53,10 @@ class LipReader:
     def __init__(self, runtime: Runtime) -> None:
         self._finder = LandmarkFinder(runtime)
 
-    def __call__(self, media: Media, boxes: Boxes, speech: Iterable[range], on_time: OnTime) -> dict[str, LipMotion]:
-        """During and just around these steps of speech. Nothing else is decoded."""
+    def __call__(
+        self, media: Media, boxes: Boxes, speech: Iterable[range], on_time: Callable[[float], None]
+    ) -> dict[str, LipMotion]:
+        """Each person's lip motion during and just around these steps of speech. Nothing else is decoded."""
         frames = _frames_around(speech)
         if not (len(boxes) and len(frames)):
             return {}
@@ -102,12 +105,14 @@ def _faces_at(media: Media, boxes: Boxes, frames: npt.NDArray[np.int64]) -> Iter
     table = table[~np.isnan(table[:, 2])]
     table = table[table[:, 0].argsort(kind="stable")]
     wanted, firsts, counts = np.unique(table[:, 0].astype(int), return_index=True, return_counts=True)
-    earlier, stretch = None, stretch_of(media)
-    for picture, frame, start, count in zip(pictures_at(media, map(int, wanted)), wanted, firsts, counts, strict=True):
+    earlier, stretch, transfer = None, stretch_of(media), transfer_of(media)
+    pictures = pictures_at(media, map(int, wanted), tone_map=False)
+    for picture, frame, start, count in zip(pictures, wanted, firsts, counts, strict=True):
         if picture is not None and picture is not earlier:  # slow video repeats its pictures
             shown = stretched(picture, stretch)
             for row in table[start : start + count]:
                 if face := Face.take(shown, row[2:] * stretch):
+                    face = replace(face, patch=tone_mapped(face.patch, transfer))
                     yield _Seen(boxes.people[int(row[1])], int(frame), face)
         earlier = picture
 

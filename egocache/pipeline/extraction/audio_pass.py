@@ -1,7 +1,8 @@
 """One pass over a clip's sound, which feeds all of its audio stages."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple, cast
 
@@ -9,9 +10,10 @@ import numpy as np
 import numpy.typing as npt
 
 from egocache.cache_schema.annotations import Span
+from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.pipeline.extraction.task import Task
-from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, sounds_at
+from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, sounds_at, tracks_of
 from egocache.pipeline.stage.audio import AudioStage, Speech, UtteranceStage
 from egocache.support.arrays import Array
 from egocache.support.digests import digest_json
@@ -19,6 +21,7 @@ from egocache.support.prefetch import prefetched
 
 _WINDOW_SAMPLES = AudioStage.window_s * SAMPLE_RATE_HZ
 _CHUNK_WINDOWS = 64
+_NEGLIGIBLE_S = 0.1  # an utterance often ends a little after its file
 
 
 class Window(NamedTuple):
@@ -43,30 +46,42 @@ def windows_of(spans: Sequence[Span]) -> list[Window]:
 
 
 def run(tasks: Sequence[Task]) -> None:
+    """Decodes the utterances that any of the tasks wants, and writes each task's steps."""
     # Utterance stages go first: `transcript` needs all of the encoder's output, and `whisper` a part of it.
     listeners = sorted(map(_Listener, tasks), key=lambda listener: not isinstance(listener.stage, UtteranceStage))
     windows = windows_of(sorted({span for listener in listeners for span in listener.track_of}))
     media = next((listener.task.clip.media for listener in listeners if listener.track_of), None)
 
-    def decode() -> Generator[list[_Decoded], None, None]:
-        recording = media and media.identity
-        decoded = (
-            _Decoded(w, Speech(w.span, digest_json([recording, w.span, w.samples.start]), sound.waveform), sound.heard)
-            for w, sound in zip(windows, sounds_at(media, (window.samples for window in windows)), strict=True)
-        )
-        while chunk := list(islice(decoded, _CHUNK_WINDOWS)):
-            yield chunk
-
-    for chunk in prefetched(decode()):
+    for chunk in prefetched(_decode(media, windows)):
         for listener in listeners:
             with listener.task.timed():
                 listener.take(chunk, share_per_window=1 / len(windows))
     for listener in listeners:
         listener.finish()
-        if media and listener.unheard_s > 0.1:
-            listener.task.warnings.append(
-                f"{media.path} has no sound for {listener.unheard_s:.1f} s of speech; those steps are masked"
-            )
+        if media:
+            listener.task.warnings += _warnings(media, listener.unheard_s)
+
+
+def _decode(media: Media | None, windows: list[Window]) -> Generator[list[_Decoded], None, None]:
+    # The key leaves out what affects only the picture, as the entries' keys do.
+    recording = media and media.facets["media"] + media.facets.get("sound", "")
+    decoded = (
+        _Decoded(w, Speech(w.span, digest_json([recording, w.span, w.samples.start]), sound.waveform), sound.heard)
+        for w, sound in zip(windows, sounds_at(media, (window.samples for window in windows)), strict=True)
+    )
+    while chunk := list(islice(decoded, _CHUNK_WINDOWS)):
+        yield chunk
+
+
+def _warnings(media: Media, unheard_s: float) -> Iterator[str]:
+    path = (media.sound or media).path
+    if unheard_s > _NEGLIGIBLE_S:
+        yield f"{path} has no sound for {unheard_s:.1f} s of speech, or only damaged sound; those steps are masked"
+    if not media.sound_tracks and len(tracks := tracks_of(media)) > 1:
+        yield (
+            f"sound tracks {', '.join(str(track + 1) for track in sorted(tracks))} of {path} are mixed, as each holds "
+            "sound of its own. To choose among them, use the column `audio_track` of clips.csv"
+        )
 
 
 class _Listener:
@@ -78,38 +93,55 @@ class _Listener:
         task.start(task.clip.spans if isinstance(self.stage, UtteranceStage) else spans)
         self.track_of = {span: index for index, span in enumerate(spans)}
         self.unheard_s = 0.0
-        self._to_summarise: dict[Span, list[dict[str, Array]]] = {}
+        self._outputs: dict[Span, dict[Window, dict[str, Array]]] = {}  # kept only if the stage has no rate
+        with task.timed():
+            self._survey = self.stage.survey(task.clip, task.warnings.append)
 
     def take(self, chunk: list[_Decoded], share_per_window: float) -> None:
         own = [each for each in chunk if each.window.span in self.track_of]
         self.unheard_s += sum(int((~each.heard).sum()) for each in own) / SAMPLE_RATE_HZ
         outputs = self._encode([each for each in own if each.heard.any()], share_per_window)
         for window, _, heard in own:
-            if not isinstance(self.stage, UtteranceStage):
-                self._append(window, heard, outputs.get(window))
+            if self.stage.rate_hz and not isinstance(self.stage, UtteranceStage):
+                self._append(window, heard, outputs.get(window), self.stage.rate_hz)
             elif window in outputs:
-                self._to_summarise.setdefault(window.span, []).append(outputs[window])
+                self._outputs.setdefault(window.span, {})[window] = outputs[window]
 
     def finish(self) -> None:
         if isinstance(self.stage, UtteranceStage):
-            self.task.writer.append(self.stage.summarise(self.task.clip, self._to_summarise))
+            heard = {span: list(outputs.values()) for span, outputs in self._outputs.items()}
+            self.task.writer.append(self.stage.summarise(self.task.clip, heard))
+        elif not self.stage.rate_hz:
+            for span in self.track_of:
+                self._append_mean(span, self._outputs.get(span, {}))
 
     def _encode(self, audible: list[_Decoded], share_per_window: float) -> dict[Window, dict[str, Array]]:
         audible.sort(key=lambda each: len(each.heard))  # batches of like lengths waste less
         outputs: dict[Window, dict[str, Array]] = {}
 
         def encode(batch: slice) -> None:
-            windows, speech, _ = zip(*audible[batch], strict=True)
-            outputs.update(zip(windows, self.stage.encode(speech), strict=True))
+            windows = [each.window for each in audible[batch]]
+            speech = [replace(each.speech, survey=self._survey) for each in audible[batch]]
+            outputs.update(zip(windows, self.task.loaded.run(lambda stage: stage.encode(speech)), strict=True))
             self.task.on_progress(len(windows) * share_per_window)
 
         self.task.loaded.runtime.in_batches(len(audible), encode)
         return outputs
 
-    def _append(self, window: Window, heard: npt.NDArray[np.bool_], columns: dict[str, Array] | None) -> None:
-        rate_hz, writer = self.stage.rate_hz, self.task.writer
+    def _append(self, window: Window, heard: Array, columns: dict[str, Array] | None, rate_hz: float) -> None:
         steps = np.arange(math.ceil(len(heard) * rate_hz / SAMPLE_RATE_HZ))
         present = np.logical_or.reduceat(heard, (steps * SAMPLE_RATE_HZ / rate_hz).astype(int))
         time_s = window.samples.start / SAMPLE_RATE_HZ + steps / rate_hz
         track = np.full(len(steps), self.track_of[window.span])
-        writer.append(Steps(track, time_s, present, columns or writer.blank(len(steps))))
+        self.task.writer.append(Steps(track, time_s, present, columns or self.task.writer.blank(len(steps))))
+
+    def _append_mean(self, span: Span, outputs: dict[Window, dict[str, Array]]) -> None:
+        """One step for the utterance. Its windows count by their length; what is not a float is the first one's."""
+        columns = self.task.writer.blank(1)
+        if outputs:
+            lengths = [len(window.samples) for window in outputs]
+            for name, blank in columns.items():
+                rows = np.stack([np.reshape(output[name], blank.shape) for output in outputs.values()])
+                columns[name] = np.average(rows, axis=0, weights=lengths) if blank.dtype.kind == "f" else rows[0]
+        track, time_s = np.array([self.track_of[span]]), np.array([span.start_ms / 1000])
+        self.task.writer.append(Steps(track, time_s, np.array([bool(outputs)]), columns))

@@ -19,21 +19,24 @@ import numpy.typing as npt
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.timing import GRID_HZ, frame_at
+from egocache.pipeline.detection.box_check import check_face_boxes
 from egocache.pipeline.extraction.task import Task
 from egocache.pipeline.faces import Face
 from egocache.pipeline.media.aspect import stretch_of, stretched
-from egocache.pipeline.media.video import Picture, pictures_at
+from egocache.pipeline.media.colour import tone_mapped
+from egocache.pipeline.media.video import Picture, pictures_at, transfer_of
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.face import FaceStage, Sightings
 from egocache.support.arrays import Array, Floats
 from egocache.support.prefetch import prefetched
+from egocache.support.recordings.survey import Transfer
 
 _CHUNK_FACES = 128
 _CHUNK_FRAMES = 4096  # bounds the masked rows that a chunk holds
 # One decoder keeps about four cores busy. That outruns networks on a CPU, but not on a GPU.
 _DECODERS = {"cpu": 1, "cuda": min(max((os.cpu_count() or 1) // 4, 1), 4)}
 
-_Named = tuple[Sequence[object], Steps]  # with the people whom their tracks count, who differ between stages
+_NamedSteps = tuple[Sequence[object], Steps]  # the people whom the tracks count (stages differ in those), and steps
 
 
 @dataclass(frozen=True)
@@ -72,26 +75,29 @@ class _Chunk:
 
 
 def run(tasks: Sequence[Task]) -> None:
+    """Decodes the frames that any of the tasks wants, and writes each task's steps."""
     wanted = [Wanted.by(cast(FaceStage, task.loaded.stage), task.clip) for task in tasks]
     for task, own in zip(tasks, wanted, strict=True):
         task.start(own.people)
     media = tasks[0].clip.media
+    if media and not tasks[0].clip.is_detected:
+        people = {own.people[track] for own in wanted for track in np.unique(own.track[own.has_box])}
+        tasks[0].warnings += check_face_boxes(media, tasks[0].clip.faces, people, tasks[0].loaded.runtime)
     lost: list[Counter[str]] = [Counter() for _ in tasks]
     chunk_faces = max(_CHUNK_FACES, *(task.loaded.runtime.batch_size for task in tasks))
     decoder_count = _DECODERS[tasks[0].loaded.runtime.device.type]
 
     for chunk in chain.from_iterable(prefetched(_decode_side_by_side(media, wanted, chunk_faces, decoder_count))):
         lost = [before + now for before, now in zip(lost, chunk.lost, strict=True)]
-        fresh: dict[str, _Named] = {}  # by key: a pass can hold two recipes of one stage
+        fresh: dict[str, _NamedSteps] = {}  # by key: a pass can hold two recipes of one stage
         for task, own, faces in zip(tasks, wanted, chunk.faces, strict=True):
             rows = own.rows_in(chunk.frames.start, chunk.frames.stop)
             with task.timed():
                 fresh[task.loaded.recipe.key] = own.people, task.writer.append(_encode(task, own, rows, faces, fresh))
             task.on_progress(len(rows) / max(len(own.frame), 1))
 
-    for task, counts in zip(tasks, lost, strict=True):
+    for task, own, counts in zip(tasks, wanted, lost, strict=True):
         task.warnings += [f"{count:,} face boxes {why}; those frames are masked" for why, count in counts.items()]
-    for task, own in zip(tasks, wanted, strict=True):
         if media and len(task.clip.faces) and len(own.frame) and not (own.has_box.any() or task.clip.is_detected):
             task.warnings.append(
                 "it has face boxes, and none on a speaker while they speak; every frame is masked. Check that "
@@ -104,8 +110,10 @@ def _runs_of_frames(wanted: list[Wanted], chunk_faces: int) -> Generator[range, 
     boxed = [own.frame[own.has_box] for own in wanted]
     start, end = 0, max(int(own.frame.max(initial=-1)) for own in wanted) + 1
     while start < end:
-        too_far = (frame for frames in boxed for frame in frames[frames.searchsorted(start) + chunk_faces :][:1])
-        stop = max(int(min(end, start + _CHUNK_FRAMES, *too_far)), start + 1)
+        stop = min(end, start + _CHUNK_FRAMES)
+        for frames in boxed:
+            if (first_too_many := frames.searchsorted(start) + chunk_faces) < len(frames):
+                stop = min(stop, max(int(frames[first_too_many]), start + 1))
         yield range(start, stop)
         start = stop
 
@@ -128,52 +136,58 @@ def _decode_side_by_side(
 def _decode(media: Media | None, wanted: list[Wanted], runs: list[range]) -> Generator[_Chunk, None, None]:
     boxed = np.unique(np.concatenate([own.frame[own.has_box] for own in wanted]))
     frames_by_run = [boxed[slice(*boxed.searchsorted((each.start, each.stop)))].tolist() for each in runs]
-    pictures = pictures_at(media, list(chain.from_iterable(frames_by_run))) if media else iter(())
+    pictures = pictures_at(media, list(chain.from_iterable(frames_by_run)), tone_map=False) if media else iter(())
+    cutter = media and _Cutter(media, wanted)
     for span, frames in zip(runs, frames_by_run, strict=True):
         chunk = _Chunk(span, [{} for _ in wanted], [Counter() for _ in wanted])
-        if media:
+        if cutter:
             for frame in frames:
-                _take_faces(media, wanted, frame, next(pictures), chunk)
+                cutter.add_faces(frame, next(pictures), chunk)
         yield chunk
     next(pictures, None)  # closes the file; or, if no picture was wanted, checks that it can be opened
 
 
-def _take_faces(media: Media, wanted: list[Wanted], frame: int, picture: Picture | None, chunk: _Chunk) -> None:
-    taken: dict[object, Face | None] = {}  # stages that cut a face in the usual way share it
-    for own, faces, lost in zip(wanted, chunk.faces, chunk.lost, strict=True):
-        for row in own.rows_in(frame, frame + 1):
-            if np.isnan(own.box[row, 0]):
-                continue
-            if picture is None:
-                lost[f"are at times when {media.path} has no picture"] += 1
-            elif media.is_segment and own.stage.needs_picture:
-                lost["come from Ego4D's test set, without the picture around them"] += 1
-            elif face := _take_once(own.stage, media, picture, own.box[row], taken):
-                faces[row] = replace(face, is_estimated=True) if own.is_estimated[row] else face
-            else:
-                lost[f"do not fit the picture of {media.path} (boxes must be in pixels)"] += 1
+class _Cutter:
+    """Cuts out of each picture the faces that the stages want."""
+
+    def __init__(self, media: Media, wanted: list[Wanted]) -> None:
+        self._media, self._wanted, self._transfer = media, wanted, transfer_of(media)
+
+    def add_faces(self, frame: int, picture: Picture | None, chunk: _Chunk) -> None:
+        media = self._media
+        taken: dict[object, Face | None] = {}  # stages that cut a face in the same way share it
+        for own, faces, lost in zip(self._wanted, chunk.faces, chunk.lost, strict=True):
+            stage = own.stage
+            way = (stage.needs_picture, stage.settings.picture_edge) if type(stage).cut is FaceStage.cut else stage
+            for row in own.rows_in(frame, frame + 1):
+                if np.isnan(own.box[row, 0]):
+                    continue
+                if picture is None:
+                    lost[f"are at times when {media.path} has no picture, or a damaged one"] += 1
+                    continue
+                if media.is_segment and stage.needs_picture:
+                    lost["come from Ego4D's test set, without the picture around them"] += 1
+                    continue
+                if (key := (way, own.box[row].tobytes())) not in taken:
+                    taken[key] = take_face(stage, media, picture, own.box[row], self._transfer)
+                if face := taken[key]:
+                    faces[row] = replace(face, is_estimated=True) if own.is_estimated[row] else face
+                else:
+                    lost[f"do not fit the picture of {media.path} (boxes must be in pixels)"] += 1
 
 
-def _take_once(
-    stage: FaceStage, media: Media, picture: Picture, box: Floats, taken: dict[object, Face | None]
-) -> Face | None:
-    is_usual = type(stage).cut is FaceStage.cut and not stage.needs_picture
-    if (key := (is_usual or stage, box.tobytes())) not in taken:
-        taken[key] = take_face(stage, media, picture, box)
-    return taken[key]
-
-
-def take_face(stage: FaceStage, media: Media, picture: Picture, box: Floats) -> Face | None:
-    """What a stage sees of a box as the dataset gives it."""
+def take_face(stage: FaceStage, media: Media, picture: Picture, box: Floats, transfer: Transfer = "sdr") -> Face | None:
+    """What a stage sees of a box as the dataset gives it. `transfer` is for a picture that is not tone-mapped yet."""
     height, width = picture.shape[:2]
     if media.is_segment:
         return stage.cut(picture, np.array([0, 0, width, height]), media)
     scale, stretch = width / (media.box_frame_width or width), stretch_of(media)
-    return stage.cut(stretched(picture, stretch), box * scale * stretch, media)
+    face = stage.cut(stretched(picture, stretch), box * scale * stretch, media)
+    return face and replace(face, patch=tone_mapped(face.patch, transfer))
 
 
-def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, _Named]) -> Steps:
-    stage = cast(FaceStage, task.loaded.stage)
+def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, _NamedSteps]) -> Steps:
+    """The steps of these rows. Those with no face are masked."""
     steps = Steps(
         track=wanted.track[rows.start : rows.stop],
         time_s=wanted.frame[rows.start : rows.stop] / GRID_HZ,
@@ -192,7 +206,8 @@ def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fre
         upstream[name] = _matching(given, wanted.people, steps[seen])
 
     def encode(batch: slice) -> None:
-        output = stage.encode(seen_faces[batch], {name: rows[batch] for name, rows in upstream.items()})
+        given = {name: rows[batch] for name, rows in upstream.items()}
+        output = task.loaded.run(lambda stage: stage.encode(seen_faces[batch], given))
         steps.present[seen[batch]] = output.get("present", True)
         for name, column in steps.columns.items():
             column[seen[batch]] = output[name]
@@ -201,7 +216,7 @@ def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fre
     return steps
 
 
-def _matching(named: _Named, people: Sequence[str], wanted: Steps) -> Steps:
+def _matching(named: _NamedSteps, people: Sequence[str], wanted: Steps) -> Steps:
     """The given steps, row for row with the wanted ones; masked where a frame has none."""
     tracks, given = named
 

@@ -2,12 +2,11 @@
 
 import functools
 
-import av
 import numpy as np
 from PIL import Image
 
 from egocache.cache_schema.clip import Media
-from egocache.pipeline.media.container import open_media, picture_stream
+from egocache.pipeline.media.container import survey_of
 from egocache.pipeline.media.video import Picture
 from egocache.support.arrays import Array
 
@@ -17,18 +16,16 @@ _MOST_STRETCH = 4  # beyond this, the file's tag is a mistake
 @functools.lru_cache(maxsize=64)
 def stretch_of(media: Media) -> Array:
     """The factors [4] for x, y, width and height that make the upright picture's pixels square. None is below 1."""
-    with open_media(media) as container:
-        stream = picture_stream(container)
-        aspect = float(stream.sample_aspect_ratio or 1) if stream else 1
-        if aspect == 1 or not 1 / _MOST_STRETCH <= aspect <= _MOST_STRETCH:
-            return np.ones(4)
-        first = next(container.decode(stream), None)
-    if isinstance(first, av.VideoFrame) and round(first.rotation / 90) % 2:
-        aspect = 1 / aspect
+    picture = survey_of(media).picture
+    if picture is None or not 1 / _MOST_STRETCH <= picture.pixel_aspect <= _MOST_STRETCH:
+        return np.ones(4)
+    is_turned = (picture.quarter_turns + media.rotation_deg // 90) % 2
+    aspect = 1 / picture.pixel_aspect if is_turned else picture.pixel_aspect
     return np.tile([max(aspect, 1), max(1 / aspect, 1)], 2)
 
 
 def stretched(picture: Picture, stretch: Array) -> Picture:
+    """The picture with square pixels."""
     if stretch.max() == 1:
         return picture
     width, height = np.rint(stretch[:2] * picture.shape[1::-1]).astype(int).tolist()

@@ -1,58 +1,51 @@
-"""Opening a media file, and the clock that its sound and picture share."""
+"""A clip's files, and the clock that its sound and picture share."""
 
+import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import av
 from av.container import InputContainer
-from av.stream import Disposition, Stream
+from av.stream import Stream
 
 from egocache.cache_schema.clip import Media
 from egocache.pipeline.media import segment
+from egocache.support.digests import stamp_of
 from egocache.support.errors import MediaError
+from egocache.support.recordings.packets import Timeline, open_file, picture_stream, read_packets
+from egocache.support.recordings.survey import Survey, survey
+
+_SUSPICIOUS_PACKETS = 8
 
 
-@contextmanager
-def open_media(media: Media) -> Iterator[InputContainer]:
-    """Errors from FFmpeg, on opening or inside the block, become a `MediaError` that names the file."""
-    path = Path(media.path, segment.SOUND) if media.is_segment else Path(media.path)
-    if not path.is_file():
-        raise MediaError(f"{path} does not exist. Put it back, or ingest the dataset from where it is now.")
-    if not path.stat().st_size:
-        raise MediaError(f"{path} is empty. Copy or download it again.")
-    try:
-        # A playlist posing as a video must not make FFmpeg open network addresses.
-        with av.open(path, container_options={"protocol_whitelist": "file"}, metadata_errors="replace") as file:
-            if not (file.streams.video or file.streams.audio):
-                raise MediaError(f"{path} has neither picture nor sound. Copy or download it again.")
-            yield file
-    except av.FFmpegError as error:
-        raise MediaError(
-            f"{path} is damaged or is not a video ({error.strerror}). Copy or download it again."
-        ) from None
+def open_media(media: Media) -> AbstractContextManager[InputContainer]:
+    """Opens the clip's file. FFmpeg's errors, here or inside the block, become a `MediaError` that names it."""
+    return open_file(_file_of(media))
+
+
+def survey_of(media: Media) -> Survey:
+    return survey(_file_of(media))
+
+
+def _file_of(media: Media) -> Path:
+    return Path(media.path, segment.SOUND) if media.is_segment else Path(media.path)
 
 
 def stated_duration_s(media: Media) -> float:
-    """What the file says of its length: good for a progress bar, but it may be wrong, and is 0 if absent."""
-    with open_media(media) as container:
-        return media.duration_s or (container.duration or 0) / av.time_base
+    """The clip's length, or 0 if unknown. A file that was cut off may hold less."""
+    in_file_s = survey_of(media).duration_s
+    return media.duration_s or in_file_s
 
 
 def stated_picture_s(media: Media) -> float:
     """The same for its picture alone."""
     with open_media(media) as container:
         stream = picture_stream(container)
-        if stream and stream.duration and stream.time_base:
+        if stream and stream.duration and stream.time_base and not survey_of(media).has_joins:
             return float(stream.duration * stream.time_base)
     return stated_duration_s(media)
-
-
-def picture_stream(container: InputContainer) -> av.VideoStream | None:
-    """The stream that a player would show. Cover art is not one."""
-    stream = container.streams.best("video")
-    is_video = isinstance(stream, av.VideoStream) and not stream.disposition & Disposition.attached_pic
-    return stream if is_video else None  # type: ignore[return-value]
 
 
 def clip_origin_s(container: InputContainer, media: Media) -> float:
@@ -69,3 +62,44 @@ def keyframe_before_s(stream: Stream, timestamp_s: float) -> float | None:
         return None
     position = stream.index_entries.search_timestamp(int(timestamp_s / stream.time_base))
     return float(stream.index_entries[position].timestamp * stream.time_base) if position >= 0 else None
+
+
+def packets_of(container: InputContainer, stream: Stream, has_joins: bool) -> Iterator["av.Packet[Any] | None"]:
+    """A stream's packets with a player's timestamps, and last None, which flushes a decoder."""
+    if has_joins:
+        packets = Timeline(container).follow(read_packets(container))
+        yield from (packet for packet in packets if packet.stream_index == stream.index)
+    else:
+        yield from read_packets(container, stream)
+    yield None
+
+
+class DamageCount:
+    """Counts the packets that a decoder rejects, and refuses a stream of which most are."""
+
+    def __init__(self, media: Media, stream: Stream) -> None:
+        self._path, self._stream_index = _file_of(media), stream.index
+        self._excess = 0  # of bad packets over good ones
+
+    def add(self, is_bad: bool) -> None:
+        self._excess += 1 if is_bad else -1
+        if self._excess == _SUSPICIOUS_PACKETS:  # the part in use is mostly bad, which the whole need not be
+            _refuse_if_mostly_unreadable(self._path, self._stream_index, stamp_of(self._path))
+
+
+@functools.lru_cache(maxsize=64)
+def _refuse_if_mostly_unreadable(path: Path, stream_index: int, _stamp: str) -> None:
+    bad = total = 0
+    with open_file(path) as container:
+        stream = container.streams[stream_index]
+        for packet in read_packets(container, stream):
+            total += 1
+            try:
+                bad += any(frame.is_corrupt for frame in packet.decode())
+            except av.FFmpegError:
+                bad += 1
+        if bad > total / 2:
+            raise MediaError(
+                f"{path} is damaged: {bad:,} of its {total:,} {stream.type} packets cannot be decoded. "
+                "Copy or download it again."
+            )

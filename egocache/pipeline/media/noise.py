@@ -6,8 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from egocache.cache_schema.clip import Media
-from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform, decode_pieces
+from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform, read_plainly
 from egocache.support.digests import digest_json, stamp_of, visible_files
 from egocache.support.errors import InputError, MediaError
 
@@ -44,10 +43,10 @@ def excerpt(paths: list[Path], length: int, rng: np.random.Generator) -> Wavefor
 
 @functools.lru_cache(maxsize=32)
 def _read(path: Path, _stamp: str) -> Waveform:
-    pieces = [samples for _, samples in decode_pieces(Media(path=str(path), duration_s=_LONGEST_S))]
-    if not any(piece.any() for piece in pieces):
+    samples = read_plainly(path, _LONGEST_S)
+    if not samples.any():
         raise MediaError(f"{path} is silent. Take it out of the noise folder.")
-    return np.concatenate(pieces)
+    return samples
 
 
 def generate(length: int, rng: np.random.Generator) -> Waveform:

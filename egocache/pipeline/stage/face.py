@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -13,11 +13,13 @@ from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Facet
 from egocache.cache_schema.timing import GRID_HZ, frames_of
-from egocache.pipeline.faces import Face
+from egocache.pipeline.faces import Face, moved_inside
 from egocache.pipeline.media.video import Picture
 from egocache.pipeline.stage.base import Stage
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.support.arrays import Array, Floats
+from egocache.support.errors import InputError
+from egocache.support.markers import Earlier
 from egocache.support.settings import Settings
 
 Frames = npt.NDArray[np.int64]
@@ -33,26 +35,43 @@ class Sightings(NamedTuple):
 
 class FaceSettings(Settings):
     max_gap_s: float = Field(MAX_GAP_S, ge=0, description="Boxes are interpolated across gaps up to this long")
+    picture_edge: Annotated[Literal["move", "black"], Earlier("black")] = Field(
+        "move", description="Move and cut a box that crosses the picture's edge, as Ego4D's baseline does, or add black"
+    )
 
 
 class FaceStage(Stage):
-    """One step per frame in which a person speaks, from that person's face."""
+    """Gives a step for each frame in which a person speaks, from that person's face.
+
+    Write `columns` and `encode`. For fewer steps, set `rate_hz` to at most 30, or to None for each utterance's first
+    frame alone. The other methods choose the frames and cut out the faces: most stages leave them alone.
+    """
 
     Settings: ClassVar[type[FaceSettings]] = FaceSettings
     reads: tuple[Facet, ...] = ("media", "framing", "spans", "faces")
-    needs_picture: ClassVar[bool] = False  # more than the box, even where a dataset's other stages see no more
-    frame_stride = 1
+    needs_picture: ClassVar[bool] = False  # whether it sees around the box even in datasets cropped as Ego4D is
+    frame_stride = 1  # another way to set the rate: one frame in this many
+
+    def __init__(self, settings: Any) -> None:
+        super().__init__(settings)
+        if self.rate_hz != GRID_HZ / self.frame_stride:
+            # Entries under the stage's own version hold steps at every `frame_stride`, whatever rate they state.
+            self.version += 1  # type: ignore[misc]
 
     @property
-    def rate_hz(self) -> float:  # type: ignore[override]
+    def rate_hz(self) -> float | None:  # type: ignore[override]
         return GRID_HZ / self.frame_stride
 
     def sightings(self, clip: ClipData) -> dict[str, Sightings]:
-        """By person. These people are the entry's tracks."""
+        """The frames and boxes that the stage wants, by person. These people are the entry's tracks."""
+        if self.rate_hz and self.rate_hz > GRID_HZ:
+            raise InputError(f"{type(self).__name__}: a face stage's `rate_hz` can be {GRID_HZ} at most.")
         spoken: dict[str, list[Frames]] = {speaker: [] for speaker in clip.speakers}
         for span in clip.spans:
             frames = frames_of(span.start_ms, span.end_ms)
-            spoken[span.speaker].append(np.arange(frames.start, frames.stop, self.frame_stride))
+            stride = GRID_HZ / self.rate_hz if self.rate_hz else len(frames)
+            chosen = frames.start + np.rint(np.arange(0, len(frames), stride)).astype(np.int64)
+            spoken[span.speaker].append(chosen[chosen < frames.stop])
         boxes, wanted = clip.faces, {speaker: np.unique(np.concatenate(own)) for speaker, own in spoken.items()}
         return {
             speaker: Sightings(own, self.boxes_at(clip, boxes, speaker, own), np.zeros(len(own), dtype=bool))
@@ -60,17 +79,21 @@ class FaceStage(Stage):
         }
 
     def boxes_at(self, clip: ClipData, boxes: Boxes, person: str, frames: Frames) -> Floats:
+        """A person's boxes [frame, 4], interpolated across short gaps; NaN where there is none."""
         is_segment = clip.media and clip.media.is_segment  # its gaps have no pictures
         return boxes.at(person, frames, 0 if is_segment else self.settings.max_gap_s)
 
     def cut(self, picture: Picture, box: Floats, media: Media) -> Face | None:
         """What `encode` gets of a box; None if it does not fit the picture. It runs on the decoding thread."""
-        face = Face.take(picture, box)
+        if self.settings.picture_edge == "move":
+            face = Face.take(picture, moved_inside(box, picture), repeat_edge=True)
+        else:
+            face = Face.take(picture, box)
         return face.box_only() if face and media.box_only and not self.needs_picture else face
 
     @abstractmethod
     def encode(self, faces: Sequence[Face], upstream: Mapping[str, Steps]) -> dict[str, Array]:
-        """Each column, with a row per face. Add a `present` array to mask faces that gave nothing.
+        """The columns, with a row for each face. Add a boolean array `present` to mask faces that gave nothing.
 
-        `upstream` has a row per face too.
+        `upstream` has each upstream stage's steps, also with a row for each face.
         """

@@ -11,6 +11,7 @@ from egocache.cache_schema.annotations import Boxes
 from egocache.cache_schema.timing import GRID_HZ, frames_of
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.face import FaceSettings, FaceStage, Frames, Sightings
+from egocache.support.errors import InputError
 
 
 class ParticipantSettings(FaceSettings):
@@ -26,12 +27,14 @@ class ParticipantSettings(FaceSettings):
 
 
 class ParticipantStage(FaceStage):
-    """One step per person and sampled frame. The samples lie on one grid for the whole clip, so windows share them.
+    """Gives a step for everyone in view at each sampled frame, over the time before each utterance's end.
 
-    A person has steps where they have a box. A speaker also has masked ones while speaking out of view.
+    Write `columns` and `encode`, as for a `FaceStage`. The samples lie on one grid for the whole clip, so utterances
+    share them. A person has steps where they have a box. A speaker also has masked ones while speaking out of view.
     """
 
     Settings: ClassVar[type[ParticipantSettings]] = ParticipantSettings
+    context_setting = "context_s"
 
     @property
     def frame_stride(self) -> int:  # type: ignore[override]
@@ -41,9 +44,11 @@ class ParticipantStage(FaceStage):
         return self.sightings_among(clip, clip.faces)
 
     def sightings_among(self, clip: ClipData, given: Boxes, *estimated: Boxes) -> dict[str, Sightings]:
-        """Estimated boxes stand in at the frames that have no given one."""
+        """Everyone's frames and boxes. Estimated boxes stand in at the frames that have no given one."""
+        if not self.rate_hz or GRID_HZ / (stride := max(round(GRID_HZ / self.rate_hz), 1)) != self.rate_hz:
+            raise InputError(f"{type(self).__name__}: a participant stage's `rate_hz` must divide {GRID_HZ}.")
         sources = given, *estimated
-        stride, spoken = self.frame_stride, {speaker: list[range]() for speaker in clip.speakers}
+        spoken = {speaker: list[range]() for speaker in clip.speakers}
         for span in clip.spans:
             spoken[span.speaker].append(frames_of(span.start_ms, span.end_ms))
         window_ms = round(self.settings.context_s * 1000)

@@ -1,0 +1,43 @@
+"""Tone mapping: from HDR's signal to the ordinary pictures on which backbones were trained (ITU-R BT.2100)."""
+
+import functools
+
+import numpy as np
+from PIL import Image, ImageFilter
+
+from egocache.support.arrays import Array
+from egocache.support.recordings.survey import Transfer
+
+_WHITE_NITS = 203  # of white paper, by ITU-R BT.2408
+_HLG_PEAK_NITS = 1000
+_KNEE = 0.6  # light above this share of white is compressed, so that highlights keep some detail
+_TABLE_SIDE = 33
+_LUMINANCE = np.array([0.2627, 0.6780, 0.0593])
+_BT2020_TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]])
+
+
+def tone_mapped(image: Image.Image, transfer: Transfer) -> Image.Image:
+    """The image in ordinary colours. It costs about as much as decoding, so crop or shrink the image first."""
+    return image if transfer == "sdr" else image.filter(_table(transfer))
+
+
+@functools.cache
+def _table(transfer: Transfer) -> ImageFilter.Color3DLUT:
+    signal = np.indices([_TABLE_SIDE] * 3).reshape(3, -1).T[:, ::-1] / (_TABLE_SIDE - 1)  # red changes fastest
+    nits = _hlg_nits(signal) if transfer == "hlg" else _pq_nits(signal)
+    light = (nits @ _BT2020_TO_BT709.T / _WHITE_NITS).clip(min=0)
+    # All three channels shrink as the brightest does, which keeps the hue.
+    brightest = light.max(axis=1, keepdims=True).clip(min=_KNEE)
+    excess = (brightest - _KNEE) / (1 - _KNEE)
+    light *= (_KNEE + (1 - _KNEE) * excess / (1 + excess)) / brightest
+    return ImageFilter.Color3DLUT(_TABLE_SIDE, (light ** (1 / 2.4)).astype(np.float32))  # BT.1886's gamma
+
+
+def _hlg_nits(signal: Array) -> Array:
+    scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+    return _HLG_PEAK_NITS * scene * (scene @ _LUMINANCE)[:, None] ** 0.2
+
+
+def _pq_nits(signal: Array) -> Array:
+    root = signal ** (1 / 78.84375)
+    return 10_000 * ((root - 0.8359375).clip(min=0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578125)

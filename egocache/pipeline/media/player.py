@@ -1,0 +1,175 @@
+"""Moves through a file's pictures as a player does, past damage and across joins."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import av
+from av.video.frame import PictureType
+
+from egocache.cache_schema.clip import Media
+from egocache.cache_schema.timing import GRID_HZ
+from egocache.pipeline.media.container import (
+    DamageCount,
+    clip_origin_s,
+    keyframe_before_s,
+    open_media,
+    packets_of,
+    survey_of,
+)
+from egocache.support.errors import MediaError
+from egocache.support.recordings.packets import picture_stream
+
+_Timed = tuple[float, av.VideoFrame | None]  # a timestamp in seconds, and the picture, or None if it is damaged
+
+# A grid frame is sampled just short of its middle, so rounded or drifting timestamps pick the nearest picture.
+_SAMPLE_DELAY_S = 0.015
+# Indexes hold decoding times, and reordered pictures are shown a little later than those.
+_REORDER_S = 0.25
+_REORDER_PICTURES = 16  # the most that H.264 and HEVC allow
+_SMALLEST_JUMP_S = 0.5  # a seek drains the decoder's threads, which costs about this much decoding
+
+
+class _Damaged(Exception):
+    """Threads that decode several pictures at once have met damage, and cannot tell in which."""
+
+
+class Player:
+    """Moves forward through a clip, and jumps over stretches in which nothing is wanted.
+
+    At the first sign of damage it opens the file again and decodes one picture at a time, to find what is lost.
+    `files` closes what it opens.
+    """
+
+    def __init__(self, media: Media, files: ExitStack) -> None:
+        self.damaged_count = 0  # of the pictures that it has passed
+        self._media, self._files, self._survey = media, files, survey_of(media)
+        self._may_seek = not self._survey.has_joins
+        try:
+            self._open(is_careful=False)
+        except _Damaged:
+            self._open(is_careful=True)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._next_s == math.inf
+
+    def shown_at(self, frame: int) -> av.VideoFrame | None:
+        """The picture at a frame of the clip's grid, which must not lie before the last one asked for."""
+        timestamp_s = self._origin_s + frame / GRID_HZ + _SAMPLE_DELAY_S
+        try:
+            self._move_to(timestamp_s)
+        except _Damaged:
+            self._open(is_careful=True)
+            self._move_to(timestamp_s)
+        if any(start_s <= timestamp_s < end_s for start_s, end_s in self._survey.skipped_s):
+            return None
+        if self.has_ended and self._shown is not None:  # the last picture, whose duration is often too short
+            duration_s = max(self._duration_s(self._shown), 1 / GRID_HZ)
+            return self._shown if timestamp_s < self._shown_s + duration_s else None
+        return self._shown
+
+    def _open(self, is_careful: bool) -> None:
+        self._container = self._files.enter_context(open_media(self._media))
+        stream = picture_stream(self._container)
+        assert stream
+        assert stream.time_base
+        stream.thread_type = "SLICE" if is_careful else "AUTO"
+        self._stream, self._tick_s, self._is_careful = stream, stream.time_base, is_careful
+        self._origin_s = clip_origin_s(self._container, self._media)
+        self._start_decoding()
+        if self.has_ended:
+            raise MediaError(f"{self._media.path} has no picture that can be decoded. Copy or download it again.")
+        self._first_s = self._next_s
+
+    def _move_to(self, timestamp_s: float) -> None:
+        if self._may_seek and timestamp_s > self._next_s + _SMALLEST_JUMP_S:
+            keyframe_s = keyframe_before_s(self._stream, timestamp_s - _REORDER_S)
+            if keyframe_s is not None and keyframe_s >= self._next_s + _SMALLEST_JUMP_S:
+                self._seek(timestamp_s - _REORDER_S)
+                if self._next_s > timestamp_s:  # this container's seeks overshoot, so start over without them
+                    self._may_seek = False
+                    self._seek(self._first_s - 1)
+        while self._next_s <= timestamp_s:
+            self._advance()
+            self.damaged_count += self._shown is None
+
+    def _seek(self, timestamp_s: float) -> None:
+        self._container.seek(int(timestamp_s / self._tick_s), stream=self._stream)
+        self._start_decoding()
+
+    def _start_decoding(self) -> None:
+        self._pictures = self._decode()
+        if self._survey.picture and self._survey.picture.is_unordered:
+            self._pictures = _with_sorted_times(self._pictures)
+        self._next: av.VideoFrame | None = None
+        self._next_s = -math.inf
+        self._advance()
+
+    def _advance(self) -> None:
+        self._shown_s, self._shown = self._next_s, self._next
+        self._next_s, self._next = next(self._pictures, (math.inf, None))
+
+    def _decode(self) -> Iterator[_Timed]:
+        """Pictures in the order of showing. None stands for one that is lost or shows damage."""
+        is_broken = False
+        for time_s, frame in self._decode_packets():
+            if frame is None:
+                yield time_s, None
+                continue
+            is_broken &= not frame.key_frame
+            if frame.is_corrupt and frame.pict_type != PictureType.B:  # painted over, and others are predicted from it
+                is_broken = True
+            yield time_s, None if is_broken or frame.is_corrupt else frame
+
+    def _decode_packets(self) -> Iterator[_Timed]:
+        """What the decoder gives, with None for a packet that it rejects and for the pictures predicted from that."""
+        has_only_dts = self._container.format.name == "avi" and "unordered" in self._survey.picture_quirks
+        damage = DamageCount(self._media, self._stream)
+        lost_s: list[float] = []  # a heap of the times of lost pictures that are not due yet
+        packet_s = newest_s = broken_until_s = -math.inf
+        expected_s = 0.0
+        for packet in packets_of(self._container, self._stream, self._survey.has_joins):
+            if packet is not None:
+                packet.pts = packet.dts if has_only_dts else packet.pts
+                packet_s = expected_s if packet.pts is None else float(packet.pts * self._tick_s)
+                if packet.is_keyframe:
+                    broken_until_s = -math.inf
+            try:
+                frames = self._stream.decode(packet)
+                is_bad = any(frame.is_corrupt for frame in frames)
+            except av.FFmpegError:
+                frames, is_bad = [], True
+            if is_bad and not self._is_careful:
+                raise _Damaged
+            damage.add(is_bad)
+            if is_bad and not frames:  # a B-frame's damage ends at the next P-frame, and any other's at a keyframe
+                broken_until_s = max(broken_until_s, newest_s if packet_s < newest_s else math.inf)
+            if packet is not None and packet_s < broken_until_s:
+                heapq.heappush(lost_s, packet_s)
+            newest_s = max(newest_s, packet_s)
+            for frame in frames:
+                time_s = expected_s if frame.pts is None else float(frame.pts * self._tick_s)
+                expected_s = time_s + (self._duration_s(frame) or 1 / GRID_HZ)
+                while lost_s and lost_s[0] < time_s:
+                    yield heapq.heappop(lost_s), None
+                if not (lost_s and lost_s[0] == time_s):
+                    yield time_s, frame
+        yield from ((time_s, None) for time_s in sorted(lost_s))
+
+    def _duration_s(self, frame: av.VideoFrame) -> float:
+        return float((frame.duration or 0) * self._tick_s)
+
+
+def _with_sorted_times(pictures: Iterator[_Timed]) -> Iterator[_Timed]:
+    """The decoder's order is right, so each picture in turn takes the earliest timestamp that is left."""
+    times_s: list[float] = []
+    waiting: deque[av.VideoFrame | None] = deque()
+    for time_s, picture in pictures:
+        heapq.heappush(times_s, time_s)
+        waiting.append(picture)
+        if len(waiting) > _REORDER_PICTURES:
+            yield heapq.heappop(times_s), waiting.popleft()
+    yield from zip(sorted(times_s), waiting, strict=True)
