@@ -3,11 +3,12 @@
 Ids are values in the file, never names of its groups, so they may hold any character.
 """
 
+import io
 import json
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import h5py
 import msgspec
@@ -15,15 +16,15 @@ import numpy as np
 from rich.filesize import decimal
 
 from egocache.cache_schema.annotations import Span, utterance_id
-from egocache.cache_schema.cache import Cache, describe_gaps
-from egocache.cache_schema.clip import DETECTION_STAGES, Clip
+from egocache.cache_schema.cache import Cache
+from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.entry import Entry, Rows
-from egocache.cache_schema.recipe import Column, Facet, Recipe
+from egocache.cache_schema.recipe import IMPORTED, Column, Facet, Recipe
 from egocache.cache_schema.sealed import TEXT
 from egocache.support.errors import InputError, NotExtractedError
-from egocache.support.files import sync
+from egocache.support.outputs import Output
 from egocache.support.settings import suggest
-from egocache.support.terminal import progress, some
+from egocache.support.terminal import log, progress, some
 
 FORMAT_ATTRIBUTE, FORMAT = "egocache_export", 1
 PIECE_STEPS = 4096
@@ -41,47 +42,76 @@ class ExportReport:
     skipped_clips: list[str]
 
     def describe(self) -> str:
-        skipped = f"\nLeft out clips with incomplete features: {some(self.skipped_clips)}." * bool(self.skipped_clips)
-        return (
+        text = (
             f"Wrote {self.path} ({decimal(self.size_bytes)}): {', '.join(self.recipes)} for "
-            f"{self.clips:,} clips and {self.utterances:,} utterances.{skipped}"
+            f"{self.clips:,} clips and {self.utterances:,} utterances."
         )
+        if self.skipped_clips:
+            text += f"\nLeft out clips with incomplete features: {some(self.skipped_clips)}."
+        return text
 
 
 def export_hdf5(
     cache: Cache, out: Path, stages: Sequence[str], splits: Sequence[str], skip_incomplete: bool
 ) -> ExportReport:
-    """No `stages` means every current recipe, and no `splits` every clip. `out` may replace an earlier export."""
-    if out.exists() and not is_export(out):
-        raise InputError(f"{out} exists and is not an export of egocache. Choose another name.")
-    for recipe in map(cache.recipe, cache.stages) if out.exists() else ():
-        if any(Path(str(location)).resolve() == out.resolve() for location in recipe.locations.values()):
+    """Write these stages' features for these splits. No `stages` means every current one, and no `splits` all clips."""
+    for recipe in cache.store.recipes():
+        if (
+            IMPORTED in recipe.locations
+            and out.exists()
+            and Path(recipe.locations[IMPORTED]).resolve() == out.resolve()
+        ):
             raise InputError(f"{out} is what {recipe.name} was imported from, and may hold more. Choose another name.")
-    recipes = _choose_recipes(cache, stages)
-    clips, skipped = _choose_clips(cache, recipes, splits, skip_incomplete)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    partial = out.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with h5py.File(partial, "w") as file, progress("Exporting", len(clips) * len(recipes), "entries") as advance:
-            file.attrs[FORMAT_ATTRIBUTE] = FORMAT
-            _write_catalog(file, cache, clips)
-            for recipe in recipes:
-                for _ in _write_stage(file.create_group(f"stages/{recipe.stage}"), cache, recipe, clips):
-                    advance(1)
-        sync(partial)
-        partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)
-    utterances = sum(len(cache.catalog.utterances[clip.id]) for clip in clips)
+    output = Output(out, f"features from {cache.store.root}", "the export")
+    wanted = _clips_in(cache, splits)
+    recipes = _choose_recipes(cache, stages, wanted)
+    ready = cache.complete_clips(recipes, wanted, skip_incomplete)
+    clips = list(map(cache.clip, ready))
+    with (
+        output.writing() as partial,
+        _GuardedFile(partial, "w+") as target,
+        h5py.File(target, "w") as file,
+        progress("Exporting", len(clips) * len(recipes), "entries") as advance,
+    ):
+        file.attrs[FORMAT_ATTRIBUTE] = FORMAT
+        _write_catalog(file, cache, clips)
+        for recipe in recipes:
+            for _ in _write_stage(file.create_group(f"stages/{recipe.stage}"), cache, recipe, clips):
+                target.raise_if_failed()
+                advance(1)
+    utterances = sum(len(cache.catalog.utterances[clip]) for clip in ready)
+    skipped = sorted({*wanted} - {*ready})
     return ExportReport(str(out), [r.name for r in recipes], len(clips), utterances, out.stat().st_size, skipped)
 
 
-def is_export(path: Path) -> bool:
-    try:
-        with h5py.File(path) as file:
-            return FORMAT_ATTRIBUTE in file.attrs
-    except OSError:
-        return False
+class _GuardedFile(io.FileIO):
+    """Hides a failed write from HDF5, which would crash the process when it closed the file, and raises it later."""
+
+    _error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._error = error
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._error = error
+            return 0
+
+    def raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        self.raise_if_failed()
 
 
 def step_columns(recipe: Recipe) -> dict[str, Column]:
@@ -94,32 +124,26 @@ def known_facets(clip: Clip) -> dict[Facet, str]:
     return {facet: digest for facet, digest in clip.facets.items() if digest and facet not in unknown}
 
 
-def _choose_recipes(cache: Cache, stages: Sequence[str]) -> list[Recipe]:
+def _clips_in(cache: Cache, splits: Sequence[str]) -> list[str]:
+    known = {clip.split for clip in cache.catalog.clips.values()}
+    if unknown := sorted(set(splits) - known):
+        raise InputError(f"No clip is in split '{unknown[0]}'. {suggest(unknown[0], known)}")
+    return [clip.id for clip in cache.catalog.clips.values() if clip.split in splits or not splits]
+
+
+def _choose_recipes(cache: Cache, stages: Sequence[str], clip_ids: list[str]) -> list[Recipe]:
+    outside_train = [clip for clip in clip_ids if cache.catalog.clips[clip].split != "train"]
     by_stage: dict[str, Recipe] = {}
-    for recipe in map(cache.recipe, stages or [stage for stage in cache.stages if stage not in DETECTION_STAGES]):
-        if (first := by_stage.setdefault(recipe.stage, recipe)).key != recipe.key:
+    for recipe in map(cache.recipe, stages or cache.stages):
+        if not stages and recipe.is_detection:
+            continue
+        if not stages and recipe.traits.role == "training noise" and cache.gaps(recipe, outside_train):
+            log.info("Leaving out %s, which covers the train split only. It comes with --split train.", recipe.name)
+        elif (first := by_stage.setdefault(recipe.stage, recipe)).key != recipe.key:
             raise InputError(f"A file holds one recipe of a stage. Export {first.name} and {recipe.name} apart.")
     if not by_stage:
         raise NotExtractedError(f"{cache.store.root} has no features to export. Run `egocache extract` first.")
     return list(by_stage.values())
-
-
-def _choose_clips(
-    cache: Cache, recipes: list[Recipe], splits: Sequence[str], skip_incomplete: bool
-) -> tuple[list[Clip], list[str]]:
-    """The clips to write, and the ids of those left out."""
-    known = {clip.split for clip in cache.catalog.clips.values()}
-    for split in sorted(set(splits) - known):
-        raise InputError(f"No clip is in split '{split}'. {suggest(split, known)}")
-    wanted = [clip.id for clip in cache.catalog.clips.values() if clip.split in splits or not splits]
-    gaps = [(recipe, found) for recipe in recipes if (found := cache.gaps(recipe, wanted))]
-    skipped = {clip for _, found in gaps for clip in found}
-    ready = [cache.clip(clip) for clip in wanted if clip not in skipped]
-    if gaps and not (skip_incomplete and ready):
-        problems = " ".join(describe_gaps(recipe, found) for recipe, found in gaps)
-        alternative = "\nOr leave those clips out with --skip-incomplete." * bool(ready)
-        raise NotExtractedError(f"{problems}\nRun: {cache.extract_command(r.name for r, _ in gaps)}{alternative}")
-    return ready, sorted(skipped)
 
 
 def _write_catalog(file: h5py.File, cache: Cache, clips: list[Clip]) -> None:
@@ -145,7 +169,7 @@ def _write_catalog(file: h5py.File, cache: Cache, clips: list[Clip]) -> None:
 
 
 def _write_stage(group: h5py.Group, cache: Cache, recipe: Recipe, clips: list[Clip]) -> Iterator[None]:
-    """Steps go in order of clip, track and time, so an utterance's are one slice. Yields after each clip."""
+    """Write one stage, yielding after each clip. Steps go by clip, track and time, so an utterance is one slice."""
     group.attrs["recipe"] = msgspec.json.encode(recipe).decode()
     entries = [cache.entry(recipe, clip.id) for clip in clips]
     step_count = sum(map(len, entries))

@@ -129,7 +129,7 @@ def test_export_refuses_gaps_and_other_files_and_survives_interruption(arrays, m
     with pytest.raises(InputError, match="Did you mean 'train'"):
         export(splits=["trian"])
     assert export(splits=["train"]).clips == 3
-    with pytest.raises(InputError, match="not an export"):
+    with pytest.raises(InputError, match="not egocache's own"):
         export("features.h5", splits=["train"])
 
     def interrupt(entry):

@@ -8,6 +8,7 @@ from typing import cast
 
 from egocache.cache_schema.committing import commit_entry, seal_entry
 from egocache.cache_schema.coverage import standing
+from egocache.cache_schema.entry import NotFiniteError
 from egocache.cache_schema.store import Store
 from egocache.pipeline.backbones.weights import WeightsUnavailable
 from egocache.pipeline.extraction import audio_pass, face_pass
@@ -77,7 +78,7 @@ def _attempt(
         check_still_working(group[0].runtime.device)
         if _stops_every_clip(error):
             raise
-        if len(group) == 1 and "is not finite" in str(error) and group[0].runtime.precision != "float32":
+        if len(group) == 1 and isinstance(error, NotFiniteError) and group[0].runtime.precision != "float32":
             group[0].fall_back("gives values that are not finite")
             return _attempt(store, job, group, on_progress)
         if len(group) > 1 and not isinstance(error, MediaError):

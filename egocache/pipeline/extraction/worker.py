@@ -54,9 +54,13 @@ class LoadedStage:
         return exact
 
     def fall_back(self, reason: str) -> None:
-        """Use float32 from here on, and in later processes on this kind of device."""
+        """Say what is wrong with the reduced precision, and use float32."""
         place = f"in {self.runtime.precision} on {device_name(self._device)}"
         log.warning("Stage '%s' %s %s, so it runs in float32.", self.recipe.stage, place, reason)
+        self.use_float32()
+
+    def use_float32(self) -> None:
+        """From here on, and in later processes on this kind of device."""
         self.stage, self.runtime = self._in_float32 or self._load(may_reduce=False)
         self._remember("float32")
 
