@@ -9,8 +9,8 @@ from pydantic import Field
 from safetensors import SafetensorError, safe_open
 
 from egocache.pipeline.backbones.weights import CLIP_VIT_B32, WeightsUnavailable, hub_file
-from egocache.pipeline.stage import Precision
 from egocache.support.errors import InputError
+from egocache.support.markers import Precision
 from egocache.support.settings import Settings
 
 if TYPE_CHECKING:

@@ -22,6 +22,7 @@ def load_pretrained(model_class: Any, weights: Path, used: str | tuple[str, ...]
                 weights.parent,
                 dtype=torch.float32,
                 use_safetensors=weights.suffix == ".safetensors",
+                use_kernels=False,  # on a GPU it would download code from the Hub and run it
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # refused below, by name
                 **options,

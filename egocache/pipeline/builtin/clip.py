@@ -36,6 +36,10 @@ class ClipLips(FaceStage):
     def frame_stride(self) -> int:  # type: ignore[override]
         return self.settings.frame_stride
 
+    @property
+    def lip_margin(self) -> float:  # type: ignore[override]
+        return self.settings.margin
+
     def files(self) -> dict[str, Path]:
         return ImageModel.of(self.settings).files
 

@@ -21,6 +21,8 @@ MIN_CONFIDENCE = 0.7
 
 
 class Landmarks(FaceStage):
+    role = "landmarks"
+
     class Settings(FaceSettings):
         min_confidence: float = Field(MIN_CONFIDENCE, ge=0, le=1, description="Less sure points are masked")
 

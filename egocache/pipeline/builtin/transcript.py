@@ -40,6 +40,7 @@ class TranscriptSettings(WhisperBackbone):
 
 class Transcript(UtteranceStage):
     Settings: ClassVar[type[TranscriptSettings]] = TranscriptSettings
+    role = "words"
     follows = "whisper"
     file_settings = ("model",)
     batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 8, "cuda": 32}

@@ -48,6 +48,7 @@ def whisper_config(model: str) -> dict[str, Any]:
 class Whisper(AudioStage):
     Settings: ClassVar[type[WhisperSettings]] = WhisperSettings
     file_settings: ClassVar[tuple[str, ...]] = ("model",)
+    evaluation_noise: str | None = "whisper-noisy-eval"
     batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 1, "cuda": 32}
 
     def files(self) -> dict[str, Path]:

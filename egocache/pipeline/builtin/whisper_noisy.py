@@ -36,6 +36,12 @@ class WhisperNoisy(Whisper):
     file_settings = ("model", "noise")
     follows = "whisper"
     purpose: ClassVar[noise.Purpose] = "training"
+    role = "training noise"
+    evaluation_noise = None
+
+    @property
+    def snr_db(self) -> tuple[float, ...]:  # type: ignore[override]
+        return tuple(self.settings.snr_db)
 
     def files(self) -> dict[str, Path]:
         if self.settings.noise is None:

@@ -7,6 +7,7 @@ from egocache.pipeline.builtin.whisper_noisy import Decibels, NoisySettings, Whi
 
 class WhisperNoisyEval(WhisperNoisy):
     purpose = "evaluation"
+    role = "evaluation noise"
 
     class Settings(NoisySettings):
         snr_db: Decibels = Field([-10, -5, 0, 5, 10], min_length=1)
