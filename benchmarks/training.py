@@ -24,7 +24,7 @@ from egocache.cache_schema.entry import EntryWriter, Steps
 from egocache.cache_schema.recipe import in_order
 from egocache.cache_schema.timing import frames_of
 from egocache.heads.batching import batches, bucket
-from egocache.heads.resident import held_if_small
+from egocache.heads.batching.in_memory import in_memory_if_small
 from egocache.heads.runs.scorer import Scorer
 from egocache.heads.training.train import Setup, set_up
 from egocache.pipeline.extraction.graph import resolve
@@ -76,7 +76,7 @@ def seconds_of(ways: dict, rounds: int = 5) -> dict[str, float]:
 def time_reading(path: Path) -> None:
     cache = egocache.open(path)
     data, recipe = cache.dataset(["whisper"]), cache.recipe("whisper")
-    held = held_if_small(data, CPU)
+    held = in_memory_if_small(data, CPU)
     stored = {
         c: zarr.open_array(entry_path(cache.store, recipe, cache.clip(c)) / "values", mode="r") for c in data.clips
     }
@@ -140,7 +140,7 @@ def time_epochs(path: Path) -> None:
         seconds = json.loads(Path(run.run, "metrics.jsonl").read_text())["seconds"]
         ratios = f"{usual_s / seconds:.1f}x as fast, or {uncached_s / seconds:.0f}x if that ran the backbones"
         print(f"  An epoch, {name}: {seconds:.1f} s, {ratios}")
-    sources = {"held": held_if_small(setup.training, DEVICE), "read from the cache": setup.training}
+    sources = {"held": in_memory_if_small(setup.training, DEVICE), "read from the cache": setup.training}
     size, pool_batches = (setup.config.settings[name] for name in ("batch_size", "pool_batches"))
     ways = {
         name: partial(batches, data, size, DEVICE, np.random.default_rng(0), pool_batches)

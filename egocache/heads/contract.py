@@ -75,7 +75,7 @@ def _problems(build: Callable[[int], Head], training: UtteranceDataset, scoring:
 
 
 def _learning(head: Head, batch: Batch) -> Iterator[str]:
-    """Takes a few steps, which also moves the head away from weights at which its faults may not show."""
+    """Trains for a few steps to check the gradients. Later checks gain too: initial weights can hide a fault."""
     idle = {name: parameter for name, parameter in head.named_parameters() if parameter.requires_grad}
     if not idle:
         return
@@ -101,14 +101,14 @@ def _batch(data: UtteranceDataset) -> Batch:
 
 
 def _masked(batch: Batch) -> Batch:
-    """With no face and no sound. Turns come from the catalog, and are never missing."""
+    """The batch with no face and no sound. Turns come from the catalog, and are never missing."""
     streams = {name: s if name == TURNS else s.masked(torch.tensor(False)) for name, s in batch.streams.items()}
     return replace(batch, streams=streams)
 
 
 @torch.no_grad()
 def _logits(head: Head, batch: Batch) -> Tensor:
-    """What a head gives on padding is never read, so it is cleared."""
+    """The head's logits, with zeros on padding, which is never read."""
     logits = head.eval()(batch)
     return logits.where(batch.frames, 0) if logits.shape == batch.frames.shape else logits
 

@@ -1,12 +1,9 @@
-"""What a head is. Subclass `Head` in a file named after the head, and write `forward`.
-
-Training does the rest: batching, masks, early stopping, calibration, resuming and scoring.
-"""
+"""The base classes of a head and of its settings."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import pydantic
 from pydantic import Field
@@ -40,25 +37,43 @@ class Input:
     rate_hz: float | None = None  # if the head works at one rate only
 
 
+# A head gives a common setting another default, and keeps its help text, as in `batch_size: BatchSize = 64`.
+Patience = Annotated[int, Field(ge=1, description="Stop after this many epochs with no gain on the tuning split")]
+FinalEpochs = Annotated[int, Field(ge=0, description="Further epochs from the best one, with the tuning split added")]
+BatchSize = Annotated[int, Field(ge=1, description="Utterances in a batch. Long ones get smaller batches")]
+PoolBatches = Annotated[int, Field(ge=1, description="Utterances are sorted by length among this many batches")]
+MixedPrecision = Annotated[bool, Field(description="Train with bfloat16 matrix products, where the device has them")]
+LearningRate = Annotated[float, Field(gt=0, description="AdamW's learning rate")]
+WeightDecay = Annotated[float, Field(ge=0, description="AdamW's weight decay")]
+
+
 class HeadSettings(Settings):
+    """The settings that every head has. Subclass it to add inputs and settings.
+
+    Write, if the head needs them: `view`, `turn_count`, `inputs` and `presets`. Leave the class methods alone.
+    """
+
     presets: ClassVar[Mapping[str, Mapping[str, object]]] = {}
 
     preset: str = Field("default", description="A named set of values, which other settings override")
-    epochs: int = Field(40, ge=1)
-    patience: int = Field(10, ge=1, description="Stop after this many epochs with no gain on the tuning split")
-    final_epochs: int = Field(0, ge=0, description="Further epochs from the best, on the tuning split too")
-    batch_size: int = Field(16, ge=1)
-    pool_batches: int = Field(POOL_BATCHES, ge=1, description="Utterances are sorted by length among this many batches")
-    mixed_precision: bool = Field(False, description="Train with bfloat16 matrix products, where they are native")
-    learning_rate: float = Field(3e-4, gt=0)
-    weight_decay: float = Field(0.01, ge=0)
-    max_gradient_norm: float = Field(1.0, gt=0)
+    epochs: int = Field(40, ge=1, description="The most passes over the training utterances")
+    patience: Patience = 10
+    final_epochs: FinalEpochs = 0
+    batch_size: BatchSize = 16
+    pool_batches: PoolBatches = POOL_BATCHES
+    mixed_precision: MixedPrecision = False
+    learning_rate: LearningRate = 3e-4
+    weight_decay: WeightDecay = 0.01
+    max_gradient_norm: float = Field(1.0, gt=0, description="Longer gradients are scaled down to this norm")
     calibrate: bool = Field(True, description="Fit scores to probabilities on the tuning split")
-    swap_overconfident: bool = Field(True, description="Make fine-tuned inputs no more telling than on unseen rows")
-    unknown_speakers: bool = Field(False, description='Also train on speaker "-1"')
+    swap_overconfident: bool = Field(
+        True, description="Weaken fine-tuned inputs in training until they are only as informative as on new data"
+    )
+    unknown_speakers: bool = Field(False, description='Also train on the utterances of speaker "-1"')
 
     @classmethod
     def roles(cls) -> dict[str, Input]:
+        """The settings that name a stage."""
         fields = cls.model_fields.items()
         return {name: mark for name, field in fields for mark in field.metadata if isinstance(mark, Input)}
 
@@ -95,7 +110,21 @@ class HeadSettings(Settings):
 
 
 class Head(nn.Module, ABC):
+    """A model on cached features. Subclass it in a file that is named after the head.
+
+    Write:
+        `Settings`: a subclass of `HeadSettings`, which declares the inputs.
+        `__init__`: call `super().__init__`, and build the layers.
+        `forward`: from a batch to logits.
+
+    Write only if the default does not fit: `loss`, `fit` and `needs_context`.
+
+    Leave to training: batching, devices, precision, the optimiser, early stopping, calibration, saving and scoring.
+    Keep everything that is fitted or drawn at random in parameters or buffers, because only those are saved.
+    """
+
     Settings: ClassVar[type[HeadSettings]] = HeadSettings
+    version: ClassVar[int] = 1  # for built-in heads: raise it when an edit changes the scores of stored weights
     needs_context: ClassVar[bool] = False  # it cannot score isolated segments, such as Ego4D's test set
 
     def __init__(self, settings: Any, widths: Mapping[str, int]) -> None:
@@ -114,11 +143,12 @@ class Head(nn.Module, ABC):
                 layer.fit(data)
 
     def loss(self, batch: Batch) -> Tensor:
+        """What training minimises; by default, binary cross-entropy. No other method may read `batch.labels`."""
         return nn.functional.binary_cross_entropy_with_logits(per_utterance(self(batch), batch), batch.labels)
 
 
 def per_utterance(logits: Tensor, batch: Batch) -> Tensor:
-    """The mean of the frames' logits, as Ego4D's baseline takes over its chunks."""
+    """One logit for each utterance. Frames' logits are averaged, as Ego4D's baseline averages its chunks."""
     size, found = len(batch.ids), tuple(logits.shape) if isinstance(logits, Tensor) else logits
     if found not in ((size,), (size, 1), batch.frames.shape):
         raise InputError(

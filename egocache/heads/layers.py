@@ -1,30 +1,34 @@
 """Layers and losses that heads share. None lets padding or a batch's other rows change a result."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from egocache.cache_schema.dataset import Stream, UtteranceDataset
 
+WINDOW_FRAMES = 900  # 30 s
+
 _STATISTICS_UTTERANCES = 2000
 _MOST_KEPT_LOGITS = 1 << 22  # plain products keep a layer's logits for the backward pass; the fused kernel keeps none
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """Over the steps of [batch, steps, ...] where `mask` [batch, steps] is true; 0 if there are none."""
+    """The mean over the steps of [batch, steps, ...] where `mask` [batch, steps] is true; 0 if there are none."""
     mask = mask.reshape(*mask.shape, *[1] * (values.ndim - 2))
     return values.where(mask, 0).sum(dim=1) / mask.sum(dim=1).clamp(min=1)
 
 
 def focal_loss(logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Tensor:
-    """Elementwise (Lin et al., 2017). `alpha` weighs the positives."""
+    """The focal loss of each element (Lin et al., 2017). `alpha` weighs the positives."""
     log_right = nn.functional.logsigmoid(logits * (2 * labels - 1))
     log_wrong = nn.functional.logsigmoid(logits * (1 - 2 * labels))
     return -(labels * alpha + (1 - labels) * (1 - alpha)) * (gamma * log_wrong).exp() * log_right
 
 
 def hold_on_frames(stream: Stream, frame_count: int) -> Stream:
-    """A stream sampled at 30 Hz or less, with one step per frame: the latest one at or before it."""
+    """Gives a stream of 30 Hz or less one step for each frame: the latest step at or before that frame."""
     frames = torch.arange(frame_count, device=stream.frame.device).repeat(len(stream.frame), 1)
     step = torch.searchsorted(stream.frame.where(stream.valid, frame_count), frames, right=True) - 1
     step = step.clamp(min=0)
@@ -38,6 +42,36 @@ def pool_on_frames(values: Tensor, frame: Tensor, valid: Tensor, frame_count: in
     # A product, unlike scatter_add, gives the same result on every run on a GPU.
     weights = (frame[:, None] == torch.arange(frame_count, device=frame.device)[:, None]) & valid[:, None]
     return (weights.to(values.dtype) @ values).to(values.dtype) / weights.sum(dim=2, keepdim=True).clamp(min=1)
+
+
+class Windows:
+    """Cuts utterances into consecutive windows of 30 s, each a row of a larger batch, and joins the results again.
+
+    Attention over windows costs time in proportion to an utterance's length, and needs positions for 30 s only.
+    """
+
+    def __init__(self, frames: Tensor) -> None:
+        self._batch_size, self._frame_count = frames.shape
+        self._count = math.ceil(self._frame_count / WINDOW_FRAMES)
+
+    def split(self, steps: Tensor, length: int = WINDOW_FRAMES) -> Tensor:
+        """[batch, steps, ...] to [batch * windows, at most `length`, ...]. `length` is the steps in 30 s."""
+        if self._count == 1:
+            return steps[:, :length]
+        padding = (0, 0) * (steps.ndim - 2) + (0, self._count * length - steps.shape[1])
+        return nn.functional.pad(steps, padding).reshape(-1, length, *steps.shape[2:])
+
+    def keys(self, valid: Tensor, length: int = WINDOW_FRAMES) -> Tensor:
+        """Splits a mask for attention. A window past an utterance's end keeps one key, so that it stays finite."""
+        return nn.functional.pad(self.split(valid, length)[:, 1:], (1, 0), value=True)
+
+    def first_frames(self, device: torch.device) -> Tensor:
+        """[batch * windows, 1]: the frame of its utterance at which each window begins."""
+        return WINDOW_FRAMES * torch.arange(self._count, device=device).repeat(self._batch_size)[:, None]
+
+    def join(self, steps: Tensor) -> Tensor:
+        """[batch * windows, frames, ...] back to [batch, frames, ...]."""
+        return steps.reshape(self._batch_size, -1, *steps.shape[2:])[:, : self._frame_count]
 
 
 class Standardise(nn.Module):
@@ -70,7 +104,7 @@ class Standardise(nn.Module):
 
 
 class Dropout(nn.Dropout):
-    """A CPU draws random numbers one at a time, so each draw of 64 bits here decides for four values."""
+    """Dropout that is faster on a CPU, which draws random numbers one at a time: each draw decides four values."""
 
     def forward(self, values: Tensor) -> Tensor:
         if not (self.training and values.is_cpu and 0 < self.p < 1):
@@ -118,6 +152,8 @@ class Attention(nn.Module):
 
 
 class SelfAttentionBlock(nn.Module):
+    """One transformer layer: self-attention, then a feed-forward network."""
+
     def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
         super().__init__()
         self.attention = Attention(width, heads, dropout)

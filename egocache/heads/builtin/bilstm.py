@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from egocache.cache_schema.dataset import Batch, Stream
-from egocache.heads.head import Head, HeadSettings, Input
+from egocache.heads.head import Head, HeadSettings, Input, LearningRate
 from egocache.heads.layers import Standardise, masked_mean
 
 _LAYERS = 2
@@ -21,8 +21,8 @@ _BOTTLENECK = 128
 class BiLstmSettings(HeadSettings):
     face: Annotated[str | None, Input(alternatives=("magface", "clip"))] = "clip-face"
     audio: Annotated[str | None, Input()] = "whisper"
-    width: int = Field(256, ge=1, description="Of each direction of the LSTM; the sound gets twice this")
-    learning_rate: float = Field(5e-4, gt=0)
+    width: int = Field(256, ge=1, description="Width of each direction of the LSTM. The sound gets twice this")
+    learning_rate: LearningRate = 5e-4
 
 
 class FaceBranch(nn.Module):

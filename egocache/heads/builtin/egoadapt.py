@@ -11,13 +11,15 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from egocache.cache_schema.dataset import Batch, Stream, UtteranceDataset
-from egocache.heads.head import Head, HeadSettings, Input
+from egocache.cache_schema.dataset import Batch, UtteranceDataset
+from egocache.heads.head import Head, HeadSettings, Input, MixedPrecision, PoolBatches
 from egocache.heads.layers import (
+    WINDOW_FRAMES,
     Attention,
     Dropout,
     SelfAttentionBlock,
     Standardise,
+    Windows,
     focal_loss,
     hold_on_frames,
     masked_mean,
@@ -25,8 +27,7 @@ from egocache.heads.layers import (
 )
 
 _HEADS = 8
-_WINDOW_FRAMES = 900  # Table 2: 30 s of video
-_WINDOW_AUDIO_STEPS = 1500  # and of audio
+_AUDIO_STEPS = 1500  # in a window of 30 s (Table 2)
 _PAIRS = ("pose", "lips"), ("lips", "audio"), ("audio", "pose")  # (queries, keys and values), section 3.5
 
 
@@ -42,9 +43,8 @@ class EgoAdaptSettings(HeadSettings):
         }
     }
 
-    # Attention's cost is the square of the padded length.
-    pool_batches: int = Field(128, ge=1, description=HeadSettings.model_fields["pool_batches"].description)
-    mixed_precision: bool = Field(True, description=HeadSettings.model_fields["mixed_precision"].description)
+    pool_batches: PoolBatches = 128  # attention's cost is the square of the padded length
+    mixed_precision: MixedPrecision = True
 
     audio: Annotated[str | None, Input(rate_hz=50)] = "whisper"
     noisy_audio: Annotated[str | None, Input(training_only=True, follows="audio", axes=2)] = "whisper-noisy"
@@ -53,18 +53,20 @@ class EgoAdaptSettings(HeadSettings):
     visual: bool = Field(True, description="False switches off both lips and pose")
     vstr: bool = Field(True, description="False switches off head pose, which leaves the paper's baseline")
     psa: bool = Field(True, description="False switches off noisy audio and its loss")
-    psa_probability: float = Field(0.5, ge=0, le=1, description="Of hearing an utterance with noise")
-    psa_weight: float = Field(0.1, ge=0, description="Of Eq. 13, as a mean over frames and features")
-    width: int = Field(128, ge=_HEADS, multiple_of=_HEADS)
-    cross_layers: int = Field(6, ge=1)
-    audio_dropout: float = Field(0.25, ge=0, lt=1)
-    vmma: Literal["none", "fine", "coarse"] = "coarse"
+    psa_probability: float = Field(0.5, ge=0, le=1, description="How often an utterance is heard with noise")
+    psa_weight: float = Field(0.1, ge=0, description="Weight of the distance between noisy and clean audio (Eq. 13)")
+    width: int = Field(128, ge=_HEADS, multiple_of=_HEADS, description="Width of each stream's projection")
+    cross_layers: int = Field(6, ge=1, description="Layers in each cross-attention")
+    audio_dropout: float = Field(0.25, ge=0, lt=1, description="Dropout in the audio module")
+    vmma: Literal["none", "fine", "coarse"] = Field(
+        "coarse", description="How the head is told of missing faces: for each frame (fine) or utterance (coarse)"
+    )
     vmma_threshold: Literal["adaptive"] | Annotated[float, Field(ge=0, le=1)] = Field(
         0.2, description="The share of missing faces that counts as severe, or adaptive for Eq. 16"
     )
-    vmma_k: float = Field(0.0, description="k in Eq. 16, for the adaptive threshold")
-    focal_alpha: float = Field(0.25, gt=0, lt=1)
-    focal_gamma: float = Field(2.0, ge=0)
+    vmma_k: float = Field(0.0, description="Standard deviations above the mean share, for the adaptive threshold")
+    focal_alpha: float = Field(0.25, gt=0, lt=1, description="Weight of the positives in the focal loss")
+    focal_gamma: float = Field(2.0, ge=0, description="How strongly the focal loss discounts easy frames")
 
     def inputs(self) -> dict[str, str]:
         is_off = {
@@ -82,14 +84,13 @@ class TemporalModule(nn.Module):
         super().__init__()
         is_audio = role == "audio"
         self.project = nn.Sequential(Standardise(role, inputs), Dropout(dropout), nn.Linear(inputs, width))
-        self.positions = nn.Parameter(0.02 * torch.randn(_WINDOW_AUDIO_STEPS if is_audio else _WINDOW_FRAMES, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(_AUDIO_STEPS if is_audio else WINDOW_FRAMES, width))
         self.class_token = None if is_audio else nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.block = SelfAttentionBlock(width, _HEADS, dropout)
 
-    def forward(self, stream: Stream) -> Tensor:
-        length = stream.values.shape[1]
-        steps = self.project(stream.values) * stream.present[..., None] + self.positions[:length]
-        valid = stream.valid
+    def forward(self, values: Tensor, present: Tensor, valid: Tensor) -> Tensor:
+        length = values.shape[1]
+        steps = self.project(values) * present[..., None] + self.positions[:length]
         if self.class_token is not None:
             steps = torch.cat([self.class_token.expand(len(steps), -1, -1), steps], dim=1)
             valid = nn.functional.pad(valid, (1, 0), value=True)
@@ -131,28 +132,27 @@ class EgoAdapt(Head):
             self.threshold.fill_(shares.mean() + self.settings.vmma_k * shares.std())  # Eq. 16
 
     def forward(self, batch: Batch) -> Tensor:
-        return self._fuse({role: self.encode(role, batch) for role in self.temporal}, batch)
+        """Logits, [batch, frames]."""
+        return self.fuse({role: self.encode(role, batch) for role in self.temporal}, batch)
 
     def encode(self, role: str, batch: Batch) -> Tensor:
-        """A role's temporal module, 30 s at a time, with its output on the frame grid: [batch, frames, width]."""
-        stream = batch[role] if role == "audio" else _on_frames(batch[role], batch)
-        windows = []
-        for index, frames in enumerate(batch.frames.split(_WINDOW_FRAMES, dim=1)):
-            window = _window(stream, index, role == "audio")
-            z = self.temporal[role](window)
-            windows.append(pool_on_frames(z, window.frame, window.valid, frames.shape[1]) if role == "audio" else z)
-        return torch.cat(windows, dim=1)
+        """A role's temporal module, with its output on the frame grid: [batch, frames, width]."""
+        windows, module, frames = Windows(batch.frames), self.temporal[role], batch.frames
+        if role != "audio":
+            face = hold_on_frames(batch[role], frames.shape[1])
+            return windows.join(module(windows.split(face.values), windows.split(face.present), windows.keys(frames)))
+        audio = batch[role]
+        values, present, frame = (windows.split(x, _AUDIO_STEPS) for x in (audio.values, audio.present, audio.frame))
+        valid = windows.keys(audio.valid, _AUDIO_STEPS)
+        z = module(values, present, valid)
+        frame_count = min(frames.shape[1], WINDOW_FRAMES)
+        return windows.join(pool_on_frames(z, frame - windows.first_frames(frame.device), valid, frame_count))
 
-    def _fuse(self, z: dict[str, Tensor], batch: Batch) -> Tensor:
-        has_face = _on_frames(batch[self.face_role], batch).present if self.face_role else batch.frames
-        windows = []
-        for start in range(0, batch.frames.shape[1], _WINDOW_FRAMES):
-            cut = slice(start, start + _WINDOW_FRAMES)
-            steps = {role: values[:, cut] for role, values in z.items()}
-            windows.append(self._fuse_window(steps, has_face[:, cut], _with_first(batch.frames[:, cut])))
-        return torch.cat(windows, dim=1)
-
-    def _fuse_window(self, z: dict[str, Tensor], has_face: Tensor, frames: Tensor) -> Tensor:
+    def fuse(self, z: dict[str, Tensor], batch: Batch) -> Tensor:
+        """From each role's encoding to logits, [batch, frames]."""
+        windows = Windows(batch.frames)
+        frames = windows.keys(batch.frames)
+        z = {role: windows.split(steps) for role, steps in z.items()}
         attended = []
         for (query, context), layers in zip(self.pairs, self.cross, strict=True):
             steps = z[query]
@@ -160,9 +160,10 @@ class EgoAdapt(Head):
                 steps = layer(steps, z[context], frames)  # Eq. 17
             attended.append(steps)
         fused = torch.stack(attended or list(z.values())).sum(dim=0)  # Eq. 18
-        if self.has_prompt:
-            fused = torch.cat([fused, self.prompt(has_face, frames)], dim=-1)
-        return self.classifier(self.fusion(fused, frames)).squeeze(-1).float()
+        if self.face_role and self.has_prompt:
+            has_face = hold_on_frames(batch[self.face_role], batch.frames.shape[1]).present
+            fused = torch.cat([fused, self.prompt(windows.split(has_face), frames)], dim=-1)
+        return windows.join(self.classifier(self.fusion(fused, frames)).squeeze(-1).float())
 
     def prompt(self, has_face: Tensor, frames: Tensor) -> Tensor:
         """VMMA's prompt, [batch, frames, width], from two masks [batch, frames]."""
@@ -178,7 +179,7 @@ class EgoAdapt(Head):
         heard, is_noisy = self.add_noise(batch) if "noisy_audio" in batch.streams else (batch, None)
         z = {role: self.encode(role, heard) for role in self.temporal}
         alpha, gamma = self.settings.focal_alpha, self.settings.focal_gamma
-        losses = focal_loss(self._fuse(z, batch), batch.labels[:, None], alpha, gamma)
+        losses = focal_loss(self.fuse(z, batch), batch.labels[:, None], alpha, gamma)
         if is_noisy is not None:
             distance = consistency(z["audio"], self._clean_target(batch))
             losses = losses + self.settings.psa_weight * is_noisy[:, None] * distance
@@ -195,7 +196,7 @@ class EgoAdapt(Head):
 
     @torch.no_grad()
     def _clean_target(self, batch: Batch) -> Tensor:
-        """From the same weights, but with no dropout and no gradient: clean audio is never pulled towards noise."""
+        """Encodes the clean audio with no dropout and no gradient, so that it is never pulled towards the noisy."""
         module = self.temporal["audio"].eval()
         target = self.encode("audio", batch)
         module.train(self.training)
@@ -206,25 +207,3 @@ def consistency(noisy: Tensor, clean: Tensor) -> Tensor:
     """Eq. 13 for each frame, as a mean over features. It is normalised first, or shrinking both would satisfy it."""
     noisy, clean = (nn.functional.layer_norm(z, z.shape[-1:]) for z in (noisy, clean))
     return (noisy - clean).square().mean(dim=-1)
-
-
-def _on_frames(stream: Stream, batch: Batch) -> Stream:
-    return replace(hold_on_frames(stream, batch.frames.shape[1]), valid=batch.frames)
-
-
-def _window(stream: Stream, index: int, is_audio: bool) -> Stream:
-    """The steps of one 30 s window: at least one, so that a window past an utterance's end stays finite."""
-    length = _WINDOW_AUDIO_STEPS if is_audio else _WINDOW_FRAMES
-    parts = stream.values, stream.present, stream.valid, stream.frame
-    values, present, valid, frame = (
-        part[:, index * length : (index + 1) * length]
-        if index * length < part.shape[1]
-        else torch.zeros_like(part[:, :1])
-        for part in parts
-    )
-    return Stream(values, present, _with_first(valid), frame - index * _WINDOW_FRAMES)
-
-
-def _with_first(mask: Tensor) -> Tensor:
-    """Attention needs one key to attend to."""
-    return nn.functional.pad(mask[:, 1:], (1, 0), value=True)

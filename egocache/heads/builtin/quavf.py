@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from egocache.cache_schema.dataset import Batch, Stream, UtteranceDataset
 from egocache.cache_schema.timing import GRID_HZ
 from egocache.cache_schema.views import View
-from egocache.heads.head import Head, HeadSettings, Input
-from egocache.heads.layers import Standardise, masked_mean
+from egocache.heads.head import Head, HeadSettings, Input, LearningRate
+from egocache.heads.layers import WINDOW_FRAMES, Standardise, Windows, masked_mean
 
 _HEADS = 8
-_WINDOW_FRAMES = 900
+_FACE_WINDOWS_AT_ONCE = 900  # bounds memory
 _SLOTS, _SLOT_FRAMES = 15, 15  # a frame is judged from 15 faces, half a second apart and centred on it
 _QUALITY_LEVELS = 20
 _TRAINING_STRIDE = 8  # frames between the face windows that are trained on
@@ -32,11 +32,11 @@ class QuavfSettings(HeadSettings):
     audio: Annotated[str | None, Input()] = "whisper"
     face: Annotated[str | None, Input(alternatives=("magface", "clip"))] = "clip-face"
     quality: Annotated[str | None, Input()] = Field("landmarks", description="A stage with a `confidence` column")
-    audio_width: int = Field(768, ge=_HEADS, multiple_of=_HEADS)
-    face_width: int = Field(512, ge=_HEADS, multiple_of=_HEADS)
-    audio_dropout: float = Field(0.25, ge=0, lt=1)
-    min_quality: float = Field(0.3, ge=0, le=1, description="Poorer face windows are not trained on")
-    learning_rate: float = Field(1e-4, gt=0)
+    audio_width: int = Field(768, ge=_HEADS, multiple_of=_HEADS, description="Width of the audio branch")
+    face_width: int = Field(512, ge=_HEADS, multiple_of=_HEADS, description="Width of the face branch")
+    audio_dropout: float = Field(0.25, ge=0, lt=1, description="Dropout before the audio branch's classifier")
+    min_quality: float = Field(0.3, ge=0, le=1, description="Face windows of lower quality are not trained on")
+    learning_rate: LearningRate = 1e-4
 
     def inputs(self) -> dict[str, str]:
         return {role: stage for role, stage in super().inputs().items() if role != "quality" or self.face}
@@ -72,15 +72,15 @@ class AudioBranch(nn.Module):
     def __init__(self, inputs: int, width: int, dropout: float) -> None:
         super().__init__()
         self.project = nn.Sequential(Standardise("audio", inputs), nn.Linear(inputs, width), nn.ReLU())
-        self.block = TokenAttention(_WINDOW_FRAMES, width)
+        self.block = TokenAttention(WINDOW_FRAMES, width)
         self.classifier = nn.Sequential(nn.Dropout(dropout), nn.Linear(width, 1))
 
     def forward(self, audio: Stream) -> Tensor:
         """Logits, [batch, frames]."""
         steps = self.project(audio.values) * audio.present[..., None]
-        windows = zip(steps.split(_WINDOW_FRAMES, dim=1), audio.present.split(_WINDOW_FRAMES, dim=1), strict=True)
-        attended = torch.cat([self.block(*window, queries=slice(1, None)) for window in windows], dim=1)
-        return self.classifier(attended).squeeze(-1)
+        windows = Windows(audio.present)
+        attended = self.block(windows.split(steps), windows.split(audio.present), queries=slice(1, None))
+        return self.classifier(windows.join(attended)).squeeze(-1)
 
 
 class FaceBranch(nn.Module):
@@ -96,7 +96,7 @@ class FaceBranch(nn.Module):
         """Logits, [batch, frames], where `wanted` is true; 0 elsewhere."""
         steps = self.project(face.values)
         logits = []
-        for rows, frames in (part.T for part in wanted.nonzero().split(_WINDOW_FRAMES)):  # in parts, for memory
+        for rows, frames in (part.T for part in wanted.nonzero().split(_FACE_WINDOWS_AT_ONCE)):
             slots, is_inside = _slots(frames, steps.shape[1])
             has_face = face.present[rows[:, None], slots] & is_inside
             windows = steps[rows[:, None], slots].where(has_face[..., None], self.no_face)

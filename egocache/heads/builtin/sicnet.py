@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from egocache.cache_schema.dataset import Batch, Stream
 from egocache.cache_schema.views import View
-from egocache.heads.head import Head, HeadSettings, Input
+from egocache.heads.head import BatchSize, Head, HeadSettings, Input
 from egocache.heads.layers import SelfAttentionBlock, Standardise, masked_mean
 
 _HEADS = 8
@@ -38,11 +38,13 @@ class SICNetSettings(HeadSettings):
     location: Annotated[str | None, Input()] = "body"
     body: Annotated[str | None, Input()] = "body"
     visual: bool = Field(True, description="False switches off face, location and body")
-    visual_context_s: float = Field(10, ge=1, le=600, description="The text's context is a setting of its stage")
-    visual_rate_hz: float = Field(2, ge=0.1, le=30)
-    width: int = Field(128, ge=_HEADS, multiple_of=_HEADS, description="At which the branches are fused")
-    dropout: float = Field(0.1, ge=0, lt=1)
-    batch_size: int = Field(64, ge=1)
+    visual_context_s: float = Field(
+        10, ge=1, le=600, description="Seconds of video that are read, up to the utterance's end"
+    )
+    visual_rate_hz: float = Field(2, ge=0.1, le=30, description="Steps a second at which the video is read")
+    width: int = Field(128, ge=_HEADS, multiple_of=_HEADS, description="Width at which the branches are fused")
+    dropout: float = Field(0.1, ge=0, lt=1, description="Dropout before and in the fusion")
+    batch_size: BatchSize = 64
 
     def inputs(self) -> dict[str, str]:
         return {role: stage for role, stage in super().inputs().items() if self.visual or role == "text"}

@@ -16,7 +16,7 @@ from egocache.cache_schema.batch import Batch, Stream
 from egocache.cache_schema.timing import GRID_HZ
 from egocache.cache_schema.turns import TURNS, WEARER
 from egocache.cache_schema.views import View
-from egocache.heads.head import Head, HeadSettings, Input
+from egocache.heads.head import BatchSize, FinalEpochs, Head, HeadSettings, Input, LearningRate, Patience, WeightDecay
 from egocache.heads.layers import Standardise, masked_mean
 from egocache.heads.turn_taking import MEASURES, TurnTaking
 
@@ -32,20 +32,20 @@ class SocialSettings(HeadSettings):
     lips: Annotated[str | None, Input(optional=True)] = "clip"
     pose: Annotated[str | None, Input(optional=True, alternatives=("sixdrepnet",))] = "landmark-pose"
     gaze: Annotated[str | None, Input(optional=True, alternatives=("gaze",))] = None
-    turns: int = Field(96, ge=1, le=1024, description="Utterances of history. 1 is the utterance alone")
-    width: int = Field(32, ge=1)
+    turns: int = Field(96, ge=1, le=1024, description="Utterances of history to read. 1 is the utterance alone")
+    width: int = Field(32, ge=1, description="Width of the hidden layers")
     members: int = Field(5, ge=1, le=64, description="Networks that train side by side, and are averaged")
-    dropout: float = Field(0.2, ge=0, lt=1)
-    embedding_dropout: float = Field(0.5, ge=0, lt=1, description="Of the features of audio and lips")
-    text_dropout: float = Field(0.9, ge=0, lt=1, description="Of the text's features")
-    text_scale: float = Field(0.25, gt=0, description="Small, or the topic of a conversation is learnt by heart")
+    dropout: float = Field(0.2, ge=0, lt=1, description="Dropout in the hidden layers")
+    embedding_dropout: float = Field(0.5, ge=0, lt=1, description="Dropout on the features of audio and lips")
+    text_dropout: float = Field(0.9, ge=0, lt=1, description="Dropout on the features of the text")
+    text_scale: float = Field(0.25, gt=0, description="Factor on the text's features. A large one memorises topics")
     modality_dropout: float = Field(0.5, ge=0, lt=1, description="How often a stream is withheld in training")
     context_dropout: float = Field(0.05, ge=0, lt=1, description="How often the history is withheld in training")
-    batch_size: int = Field(64, ge=1)
-    learning_rate: float = Field(1e-3, gt=0)
-    weight_decay: float = Field(1.0, ge=0)
-    final_epochs: int = Field(3, ge=0, description="Further epochs from the best, on the tuning split too")
-    patience: int = Field(5, ge=1, description="Stop after this many epochs with no gain on the tuning split")
+    batch_size: BatchSize = 64
+    learning_rate: LearningRate = 1e-3
+    weight_decay: WeightDecay = 1.0
+    final_epochs: FinalEpochs = 3
+    patience: Patience = 5
 
     def view(self, role: str) -> View:
         return View(pool="mean") if role in _EMBEDDINGS else View(window_s=_SIGNAL_WINDOW_S)

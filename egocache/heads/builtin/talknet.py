@@ -13,21 +13,20 @@ from torch import Tensor, nn
 from egocache.cache_schema.dataset import Batch
 from egocache.cache_schema.timing import GRID_HZ
 from egocache.cache_schema.views import View
-from egocache.heads.head import Head, HeadSettings, Input
-from egocache.heads.layers import Attention, SelfAttentionBlock, Standardise, masked_mean
+from egocache.heads.head import Head, HeadSettings, Input, LearningRate
+from egocache.heads.layers import Attention, SelfAttentionBlock, Standardise, Windows, masked_mean
 
 _HEADS = 8
 _CONVOLUTIONS = 5
-_WINDOW_FRAMES = 900  # attention takes 30 s at a time, which keeps its cost linear in an utterance's length
 
 
 class TalkNetSettings(HeadSettings):
     lips: Annotated[str, Input(alternatives=("clip-face",))] = "clip"
     audio: Annotated[str, Input()] = "whisper"
-    width: int = Field(128, ge=_HEADS, multiple_of=_HEADS, description="Of each stream")
-    dropout: float = Field(0.1, ge=0, lt=1)
-    stream_weight: float = Field(0.4, ge=0, description="Of the loss on each stream, beside the joint one")
-    learning_rate: float = Field(1e-4, gt=0)
+    width: int = Field(128, ge=_HEADS, multiple_of=_HEADS, description="Width of each stream's projection")
+    dropout: float = Field(0.1, ge=0, lt=1, description="Dropout in the attention layers")
+    stream_weight: float = Field(0.4, ge=0, description="Weight of each stream's own loss, beside the joint one")
+    learning_rate: LearningRate = 1e-4
 
     def view(self, role: str) -> View:
         return View(rate_hz=GRID_HZ)
@@ -76,11 +75,9 @@ class TalkNet(Head):
         audio, lips = (layer(batch[r].values) * batch[r].present[..., None] for r, layer in self.project.items())
         for convolution in self.convolutions:
             lips = convolution(lips, batch.frames)
-        windows = (part.split(_WINDOW_FRAMES, dim=1) for part in (audio, lips, batch.frames))
-        return torch.cat([self._attend(*window) for window in zip(*windows, strict=True)], dim=1)
-
-    def _attend(self, audio: Tensor, lips: Tensor, frames: Tensor) -> Tensor:
-        keys = nn.functional.pad(frames[:, 1:], (1, 0), value=True)  # a window past an utterance's end needs one
+        windows = Windows(batch.frames)
+        audio, lips, keys = windows.split(audio), windows.split(lips), windows.keys(batch.frames)
         audio, lips = self.cross["audio"](audio, lips, keys), self.cross["lips"](lips, audio, keys)
         joint = self.joint(torch.cat([audio, lips], dim=-1), keys)
-        return torch.cat([layer(z) for layer, z in zip(self.classifiers, (joint, audio, lips), strict=True)], dim=-1)
+        logits = [classifier(z) for classifier, z in zip(self.classifiers, (joint, audio, lips), strict=True)]
+        return windows.join(torch.cat(logits, dim=-1))

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from egocache.cache_schema.dataset import Batch, UtteranceDataset
 from egocache.cache_schema.recipe import Recipe
 from egocache.heads.batching import batches
+from egocache.heads.batching.in_memory import InMemory
 from egocache.heads.head import HEADS, Head, per_utterance
-from egocache.heads.resident import Resident
 from egocache.support.errors import InputError
 from egocache.support.registry import blamed
 
@@ -46,7 +46,7 @@ class Scorer(nn.Module):
         return blamed(type(self.head), f"Head {type(self.head).__name__} failed")
 
     @torch.no_grad()
-    def logits(self, data: UtteranceDataset | Resident, edit: Callable[[Batch], Batch] = lambda batch: batch) -> Logits:
+    def logits(self, data: UtteranceDataset | InMemory, edit: Callable[[Batch], Batch] = lambda batch: batch) -> Logits:
         """Before calibration. `edit` changes each batch first."""
         self.eval()
         by_id: dict[str, tuple[Tensor, Tensor]] = {}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from egocache.cache_schema.dataset import UtteranceDataset
 from egocache.heads.batching import batches
-from egocache.heads.resident import Resident, held_if_small
+from egocache.heads.batching.in_memory import InMemory, in_memory_if_small
 from egocache.heads.runs.run import Run, write_tensors
 from egocache.heads.runs.scorer import Scorer
 from egocache.heads.training.checkpoint import Checkpoint, Record
@@ -54,7 +54,7 @@ def _optimiser(scorer: Scorer) -> torch.optim.Optimizer:
 
 def _finish_on(data: UtteranceDataset, scorer: Scorer, swaps: Mapping[str, float], seed: int) -> None:
     """These epochs store no checkpoint: after an interruption they start again from the best weights."""
-    settings, optimiser, held = scorer.head.settings, _optimiser(scorer), held_if_small(data, scorer.slope.device)
+    settings, optimiser, held = scorer.head.settings, _optimiser(scorer), in_memory_if_small(data, scorer.slope.device)
     log.info("Finishing with %d epochs on all of train, the tuning split included", settings.final_epochs)
     for epoch in range(settings.final_epochs):
         optimiser.param_groups[0]["lr"] /= 2  # no selection follows, so the weights must settle
@@ -79,7 +79,7 @@ def _optimise(
             scorer.head.fit(training)
         best, history = {}, []
 
-    held_training, held_tuning = (held_if_small(data, scorer.slope.device) for data in (training, tuning))
+    held_training, held_tuning = (in_memory_if_small(data, scorer.slope.device) for data in (training, tuning))
     while len(history) < settings.epochs and len(history) - best_record(history)["epoch"] < settings.patience:
         started_s = time.perf_counter()
         record: Record = {"epoch": len(history) + 1}
@@ -99,7 +99,7 @@ def _optimise(
 def _train_epoch(
     scorer: Scorer,
     optimiser: torch.optim.Optimizer,
-    data: UtteranceDataset | Resident,
+    data: UtteranceDataset | InMemory,
     swaps: Mapping[str, float],
     seed: int,
     epoch: int,

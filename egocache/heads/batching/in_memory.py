@@ -1,4 +1,4 @@
-"""A dataset held on the training device without padding, so that a batch is a few gathers and no reading."""
+"""A dataset in the training device's memory, without padding, so that making a batch reads nothing from disk."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,8 +19,8 @@ _FREE_MEMORY_SHARE = 0.4  # joining the chunks needs as much again, for a moment
 _MOST_HOST_BYTES = 2 << 30  # a job's memory limit is often far below the machine's
 
 
-def held_if_small(data: UtteranceDataset, device: torch.device) -> "UtteranceDataset | Resident":
-    """A larger dataset is read as it is needed, in bounded memory. The batches are the same either way."""
+def in_memory_if_small(data: UtteranceDataset, device: torch.device) -> "UtteranceDataset | InMemory":
+    """Loads the dataset if it fits. A larger one is read as it is needed. The batches are the same either way."""
     if not len(data):
         return data
     sample = range(0, len(data), len(data) // _SAMPLED_UTTERANCES + 1)
@@ -32,11 +32,11 @@ def held_if_small(data: UtteranceDataset, device: torch.device) -> "UtteranceDat
         room_bytes = min(_FREE_MEMORY_SHARE * psutil.virtual_memory().available, _MOST_HOST_BYTES)
     if size_bytes * len(data) / len(sample) < room_bytes:
         with suppress(torch.OutOfMemoryError):  # another process may take the room meanwhile
-            return Resident(data, device)
+            return InMemory(data, device)
     return data
 
 
-class Resident:
+class InMemory:
     def __init__(self, data: UtteranceDataset, device: torch.device) -> None:
         self.examples, self._device = data.examples, device
         self._ids = [example.id for example in data.examples]
