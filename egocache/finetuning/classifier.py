@@ -1,6 +1,6 @@
 """RoBERTa with a classification head, and the plain transformers folder that it is saved as."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -50,7 +50,7 @@ class Classifier(nn.Module):
             return self.output(features)[:, 0]
 
     def _with_words_hidden(self, context: Context) -> Context:
-        """A few thousand sentences are soon learned by heart, at the cost of who spoke them."""
+        """Masks random words. Otherwise the model memorises the sentences, and does not learn from who spoke them."""
         first, *inner, last = context.ids
         mask_id, marks = self._tokenizer.mask_id, self._tokenizer.mark_ids.values()
         draws = zip(inner, (torch.rand(len(inner)) < self._word_dropout).tolist(), strict=True)
@@ -67,14 +67,8 @@ class Classifier(nn.Module):
     def _tables(self) -> dict[str, "_Shifted"]:
         return {name: module for name, module in self.encoder.model.named_modules() if isinstance(module, _Shifted)}
 
-    def assign(self, tensors: Mapping[str, Tensor]) -> None:
-        """Set every trained parameter."""
-        with torch.no_grad():
-            for name, parameter in self.trained().items():
-                parameter.copy_(tensors[name])
-
     def save(self, folder: Path, record: FineTuning) -> None:
-        """Without the head. config.json is written last, so no stage can use a part of the folder."""
+        """Writes the encoder without the head. config.json comes last, so that no stage uses a partial folder."""
         model = self.encoder.model
         tables = self._tables()
         tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items() if not name.startswith((*tables,))}

@@ -1,23 +1,26 @@
 """SICNet's first step (section 2.1): RoBERTa learns the labels from the dialogue, and is then frozen."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
-from egocache.cache_schema.cache import Cache, describe_gaps
+from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.dataset import Example, select
+from egocache.cache_schema.leaks import refuse_overlap, seen_in
+from egocache.cache_schema.reader import describe_gaps
 from egocache.cache_schema.recipe import Recipe
-from egocache.cache_schema.seen import Seen, tuning_groups
-from egocache.finetuning import FineTuned
 from egocache.finetuning.classifier import Classifier
-from egocache.finetuning.loop import Rows, Trainer
+from egocache.finetuning.learner import ClassifierLearner, Rows
 from egocache.finetuning.settings import FineTuneSettings
-from egocache.heads.training.selection import best_record
+from egocache.heads.training.curves import curves, require_tensorboard
+from egocache.heads.training.folder import checked_folder, locked
+from egocache.heads.training.loop import best_record, train_to_best
+from egocache.heads.training.splits import check_seed, split_for_tuning
 from egocache.pipeline.backbones.roberta.context_tokens import ContextTokenizer
 from egocache.pipeline.backbones.roberta.dialogue import Dialogue
 from egocache.pipeline.backbones.roberta.finetuned import FineTuning
@@ -29,35 +32,57 @@ from egocache.support.digests import digest_json, remembered_digest
 from egocache.support.errors import InputError, NotExtractedError
 from egocache.support.files import write_json
 from egocache.support.hardware import choose_device
+from egocache.support.markers import Earlier
 from egocache.support.settings import as_options
 from egocache.support.terminal import log
 
+(_TRANSCRIPT,) = Roberta.upstream
 _PLAN = "finetune.json"
 _CHECKPOINT = "checkpoint.safetensors"
 
 
-def finetune_roberta(cache: Cache, out: Path, given: Mapping[str, object], seed: int, device: str) -> FineTuned:
-    settings = FineTuneSettings.parse(given, "finetune roberta")
-    torch_device = choose_device(device)
-    _refuse_foreign(out)
-    examples = select(cache, "train", labelled=True, unknown_speakers=False)
-    held_out = tuning_groups(cache.catalog)
-    parts = [
-        [e for e in examples if (cache.clip(e.clip).group in held_out) == is_tuning] for is_tuning in (False, True)
-    ]
-    if len({example.label for example in parts[0]}) < 2:
-        raise InputError(
-            "Fine-tuning needs both labels, 1 and 0, outside the groups held out for tuning. Label more utterances "
-            "in the train split, and ingest again."
+@dataclass(frozen=True)
+class FineTuned:
+    weights: str
+    training_utterances: int
+    tuning_utterances: int
+    epoch: float  # how far training had got when the weights that were kept were taken
+    tuning_map: float | None  # None unless the tuning split has both labels
+    extract_command: str
+
+    def describe(self) -> str:
+        score = f", with {self.tuning_map:.1f} mAP on the tuning split" if self.tuning_map is not None else ""
+        return (
+            f"Fine-tuned on {self.training_utterances:,} utterances. {self.weights} holds the weights after "
+            f"epoch {self.epoch:.3g}{score}.\nExtract with them:\n  {self.extract_command}"
         )
+
+
+def finetune_roberta(
+    cache: Cache, folder: str | os.PathLike[str], given: Mapping[str, object], seed: int, device: str, tensorboard: bool
+) -> FineTuned:
+    """Val is never read. If the folder holds this same fine-tuning, it is resumed, or left alone if it has finished."""
+    check_seed(seed)
+    if tensorboard:
+        require_tensorboard()
+    torch_device = choose_device(device)
+    out = checked_folder(folder, _PLAN, "a folder that finetune made")
+    # A setting that is newer than the folder keeps the value that its training began with.
+    begun = _read_plan(out)["plan"] if (out / _PLAN).exists() else FineTuneSettings.model_fields
+    earlier = {key: value for key, value in Earlier.values_in(FineTuneSettings).items() if key not in begun}
+    settings = FineTuneSettings.parse({**earlier, **given}, "finetune roberta")
+    examples = select(cache, "train", labelled=True, unknown_speakers=settings.unknown_speakers)
+    parts = split_for_tuning(cache, examples)
 
     settings = settings.for_size(len(parts[0]))
     start = Roberta(RobertaSettings.model_validate({"model": settings.model}))
     start.check_length(settings.max_tokens)
     seen_clips = sorted({example.clip for example in examples})
-    seen = Seen.of([cache.clip(clip) for clip in seen_clips], (cache.clip(e.clip).group for e in parts[0]))
+    seen = seen_in(
+        cache.catalog, [cache.clip(clip) for clip in seen_clips], (cache.clip(e.clip).group for e in parts[0])
+    )
     seen |= start.fitted_on() or seen
-    seen.refuse_overlap((clip for clip in cache.catalog.clips.values() if clip.split == "val"), "val")
+    refuse_overlap(seen, cache.catalog, (clip for clip in cache.catalog.clips.values() if clip.split == "val"), "val")
     transcript = _transcript(cache, seen_clips, device)
     tokenizer = ContextTokenizer(start.files()["tokenizer"], settings, settings.with_types)
     training, tuning = (_rows(cache, transcript, part, tokenizer, settings.context_s) for part in parts)
@@ -67,19 +92,28 @@ def finetune_roberta(cache: Cache, out: Path, given: Mapping[str, object], seed:
         "seed": seed,
         "data": digest_json([parts, training.contexts, tuning.contexts, transcript.key]),
     }
-    with _claim(out, plan) as history:
-        if (out / "config.json").exists() and history:
+    with locked(out), curves(out, tensorboard) as draw:
+        stored = _stored_plan(out, plan)
+        history = stored["history"]
+        if history and (out / "config.json").exists():
             log.info("%s has already finished", out)
+            draw(history)
         else:
+            _refuse_foreign_weights(out, is_saving=bool(history) and (out / _CHECKPOINT).exists())
             if not tuning.contexts:
                 log.warning("No group can be held out for tuning, so the last weights are kept.")
             log.info("Fine-tuning on %d utterances, tuning on %d, into %s", *map(len, parts), out)
             torch.manual_seed(seed)
             model = Classifier(start, settings, tokenizer)
-            history = Trainer(model, settings, torch_device).fit(training, tuning, out / _CHECKPOINT, seed)
-            write_json(out / _PLAN, {"plan": plan, "history": history})
-            model.save(out, FineTuning(settings.context, {"transcript": transcript.key}, seen))
-        (out / _CHECKPOINT).unlink(missing_ok=True)
+            learner = ClassifierLearner(model, settings, training, tuning, seed, torch_device)
+            try:
+                history = train_to_best(learner, out / _CHECKPOINT, draw)
+            except KeyboardInterrupt:
+                log.warning("Repeat the command to resume.")
+                raise
+            write_json(out / _PLAN, stored | {"history": history})
+            model.save(out, FineTuning(settings.context, {_TRANSCRIPT: transcript.key}, seen))
+            (out / _CHECKPOINT).unlink()
 
     best = best_record(history)
     options = as_options({"roberta.model": out} | _unusual_settings(transcript))
@@ -88,19 +122,19 @@ def finetune_roberta(cache: Cache, out: Path, given: Mapping[str, object], seed:
 
 
 def _transcript(cache: Cache, clips: list[str], device: str) -> Recipe:
-    """The cache's current one, or else the default one. What the train split lacks of it is extracted."""
-    recipe = cache.recipe("transcript") if "transcript" in cache.current else resolve(["transcript"], {})[0]
+    """The cache's current transcript, or else the default one. What the train split lacks of it is extracted."""
+    recipe = cache.recipe(_TRANSCRIPT) if _TRANSCRIPT in cache.current else resolve([_TRANSCRIPT], {})[0]
     if cache.gaps(recipe, clips):
         extract(cache.store, [recipe], ["train"], device, None)
     if gaps := cache.gaps(recipe, clips):
-        raise NotExtractedError(f"{describe_gaps(recipe, gaps)} Mend those clips, or take them out of the train split.")
+        raise NotExtractedError(f"{describe_gaps(recipe, gaps)} Fix those clips, or take them out of the train split.")
     return recipe
 
 
 def _unusual_settings(transcript: Recipe) -> dict[str, object]:
     defaults = Transcript.Settings.model_validate({}).model_dump(mode="json")
-    settings = transcript.settings | transcript.locations
-    return {f"transcript.{key}": value for key, value in settings.items() if value != defaults.get(key)}
+    settings = transcript.all_settings | transcript.locations
+    return {f"{transcript.stage}.{key}": value for key, value in settings.items() if value != defaults.get(key)}
 
 
 def _rows(
@@ -112,35 +146,27 @@ def _rows(
     return Rows(contexts, torch.tensor([example.label for example in examples], dtype=torch.float32))
 
 
-def _refuse_foreign(out: Path) -> None:
-    is_in_use = out.exists() and (out.is_file() or any(not path.name.startswith(".") for path in out.iterdir()))
-    if is_in_use and not (out / _PLAN).is_file():
-        raise InputError(f"{out} exists and was not made by finetune. Choose a new or empty folder for --out.")
+def _stored_plan(out: Path, plan: dict[str, Any]) -> dict[str, Any]:
+    """The contents of finetune.json, which is written if the folder is new. Another plan than this one is refused."""
+    if not (out / _PLAN).exists():
+        write_json(out / _PLAN, {"plan": plan, "history": []})
+    stored = _read_plan(out)
+    begun = Earlier.values_in(FineTuneSettings) | stored["plan"]
+    if differing := [key for key in plan if begun.get(key) != plan[key]]:
+        raise InputError(f"{out} was begun with other {', '.join(differing)}. Choose another --out.")
+    return stored
 
 
-@contextmanager
-def _claim(out: Path, plan: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:
-    """Holds the folder, which must be new or have this same plan. Yields its history, if training has ended."""
+def _read_plan(out: Path) -> dict[str, Any]:
     try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make {out}: {error.strerror}. Choose another --out.") from None
-    try:
-        with FileLock(out / ".lock", blocking=False):
-            if not (out / _PLAN).exists():
-                write_json(out / _PLAN, {"plan": plan, "history": []})
-            try:
-                stored = json.loads((out / _PLAN).read_bytes())
-                differing, history = [key for key in plan if stored["plan"][key] != plan[key]], stored["history"]
-            except (ValueError, KeyError, TypeError):
-                raise InputError(f"{out / _PLAN} is damaged. Restore it, or choose another --out.") from None
-            if differing:
-                raise InputError(f"{out} was begun with other {', '.join(differing)}. Choose another --out.")
-            for partial in out.glob(".*.partial"):  # a checkpoint that a kill cut short
-                partial.unlink()
-            yield history
-    except Timeout:
-        raise InputError(f"Another process is fine-tuning into {out}. Choose another --out.") from None
-    except KeyboardInterrupt:
-        log.warning("Repeat the command to resume.")
-        raise
+        stored = json.loads((out / _PLAN).read_bytes())
+        return {**stored, "plan": dict(stored["plan"]), "history": list(stored["history"])}
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{out / _PLAN} is damaged. Restore it, or choose another --out.") from None
+
+
+def _refuse_foreign_weights(out: Path, is_saving: bool) -> None:
+    """Until its training ends, finetune writes none of the model's files, so any that are there are the user's."""
+    found = [name for name in ("config.json", "model.safetensors", "tokenizer.json") if (out / name).exists()]
+    if found and not is_saving:
+        raise InputError(f"Fine-tuning would replace {out / found[0]}. Move that file, or choose another --out.")

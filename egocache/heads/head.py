@@ -3,18 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 from pydantic import Field
 from torch import Tensor, nn
 
-from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.dataset import Batch, Example, UtteranceDataset
+from egocache.cache_schema.reader import Reader
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.views import View
 from egocache.heads.layers import Standardise, masked_mean
 from egocache.support.errors import InputError
+from egocache.support.markers import Earlier
 from egocache.support.registry import Registry
 from egocache.support.settings import Settings, suggest
 
@@ -29,10 +30,12 @@ class Input:
     The setting's name is the input's role, by which a batch is indexed. `none` switches it off.
     """
 
-    alternatives: tuple[str, ...] = ()  # suggested when the cache lacks the default; never substituted
+    alternatives: tuple[str, ...] = ()  # suggested when the cache lacks the default
+    fallback: str = ""  # taken, with a notice, when the default cannot be had and nobody named a stage for the role
     training_only: bool = False  # given to `loss`, and not needed for scoring
     follows: str = ""  # a role whose backbone this one must share
     optional: bool = False  # by default, the first of the stage and its alternatives that the cache has, or none
+    marks_wearer: bool = False  # the stage's values depend on which of the earlier utterances were the wearer's
     axes: int = 1  # of a step's values: 1 for a vector, 2 for variants of one
     rate_hz: float | None = None  # if the head works at one rate only
 
@@ -77,6 +80,18 @@ class HeadSettings(Settings):
         fields = cls.model_fields.items()
         return {name: mark for name, field in fields for mark in field.metadata if isinstance(mark, Input)}
 
+    @classmethod
+    def fallbacks(cls, given: Mapping[str, object]) -> dict[str, str]:
+        """The stage to fall back to, for each role in use that neither the user nor their preset has named."""
+        settings = cls.parse(given, "the head")
+        open_roles = [role for role in settings.inputs() if role not in settings.model_fields_set]
+        return {role: stage for role in open_roles if (stage := cls.roles()[role].fallback)}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, object]) -> Self:
+        """A run's settings. One that was added since takes its `Earlier` value, which means the earlier behaviour."""
+        return cls.parse({**Earlier.values_in(cls), **stored}, "the run's head")
+
     def inputs(self) -> dict[str, str]:
         """The stage for each role that is in use."""
         return {role: stage for role in self.roles() if (stage := getattr(self, role))}
@@ -103,7 +118,7 @@ class HeadSettings(Settings):
         return None if info.field_name in cls.roles() and str(value).lower() in _OFF else value
 
     @pydantic.model_validator(mode="after")
-    def _require_an_input(self) -> "HeadSettings":
+    def _require_an_input(self) -> Self:
         if self.roles() and not (self.inputs() or self.turn_count()):
             raise ValueError("every input is switched off")
         return self
@@ -131,6 +146,12 @@ class Head(nn.Module, ABC):
         """`widths` has the feature size of each role in use."""
         super().__init__()
         self.settings = settings
+
+    @classmethod
+    def built_in_version(cls) -> int:
+        """A user's code is identified by its digest, so only the version of the built-in head under it counts."""
+        built_in = next(each for each in cls.__mro__ if each.__module__.startswith("egocache."))
+        return getattr(built_in, "version", 1)
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
@@ -160,15 +181,15 @@ def per_utterance(logits: Tensor, batch: Batch) -> Tensor:
 
 def dataset_for(
     settings: HeadSettings,
-    cache: Cache,
+    cache: Reader,
     recipes: Mapping[str, Recipe],
     examples: list[Example],
     skip_incomplete: bool = False,
-    mend: str | None = None,
+    fix: str | None = None,
 ) -> UtteranceDataset:
-    """The examples, read as a head with these settings asks."""
+    """The examples, read as a head with these settings asks. `fix` is the command to suggest for missing features."""
     views = {role: settings.view(role) for role in recipes}
-    return UtteranceDataset(cache, recipes, examples, skip_incomplete, mend, views, settings.turn_count())
+    return UtteranceDataset(cache, recipes, examples, skip_incomplete, fix, views, settings.turn_count())
 
 
 HEADS = Registry("head", "egocache.heads.builtin", Head)  # type: ignore[type-abstract]

@@ -3,19 +3,21 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from egocache.cache_schema.cache import Cache
+from egocache.cache_schema.dataset import UtteranceDataset
+from egocache.cache_schema.reader import Reader
 from egocache.cache_schema.recipe import Recipe
 from egocache.heads.head import HEADS, HeadSettings, Input
 from egocache.support.digests import digest_file
 from egocache.support.errors import InputError, NotExtractedError
 from egocache.support.registry import CODE, is_file_reference, name_of
 from egocache.support.settings import as_options, command
+from egocache.support.terminal import some
 
 EVALUATION_NOISE = "whisper-noisy-eval"
 
 
-def settings_for(cache: Cache, head: str, given: Mapping[str, object]) -> HeadSettings:
-    """`given` is what the user set. Optional inputs that it leaves open take what the cache has."""
+def settings_for(cache: Reader, head: str, given: Mapping[str, object]) -> HeadSettings:
+    """The settings that the user gave. Optional inputs and those with a fallback take what the cache has."""
     kind = HEADS.find(head).Settings
     defaults = kind.parse(given, f"head '{head}'")
     found = {
@@ -23,11 +25,41 @@ def settings_for(cache: Cache, head: str, given: Mapping[str, object]) -> HeadSe
         for role, mark in kind.roles().items()
         if mark.optional and role not in given
     }
+    for role, fallback in kind.fallbacks(given).items():
+        found[role] = _first_in(cache, [getattr(defaults, role), fallback]) or getattr(defaults, role)
     return kind.parse({**given, **found}, f"head '{head}'")
 
 
+def describe_stand_ins(settings: HeadSettings, given: Mapping[str, object]) -> dict[str, str]:
+    """For each role that has fallen back, a sentence that says so, and how to get the default input."""
+    defaults = {role: type(settings).model_fields[role].default for role in settings.roles()}
+    return {
+        role: f"Input {role} is {stage}, and not the paper's {defaults[role]}, which the cache lacked. For the paper's "
+        f"input, run `egocache extract --stage {defaults[role]}`, which says how to get its weights, "
+        "and train again."
+        for role, stage in settings.fallbacks(given).items()
+        if getattr(settings, role) == stage
+    }
+
+
+def silent_wearer_warning(settings: HeadSettings, data: UtteranceDataset) -> str | None:
+    """What to tell the user if the head reads the wearer's turns, and some clips have none."""
+    if not (data.turns > 1 or any(settings.roles()[role].marks_wearer for role in data.recipes)):
+        return None
+    catalog = data.cache.catalog
+    clips = [clip for clip in map(catalog.clips.__getitem__, data.clips) if not (clip.media and clip.media.is_segment)]
+    silent = sorted(c.id for c in clips if all(each.span.speaker != c.wearer for each in catalog.utterances[c.id]))
+    if not silent:
+        return None
+    return (
+        f"This head reads the wearer's turns, and {len(silent):,} of {len(clips):,} clips have none: {some(silent)}. "
+        "It scores far worse without them. If the wearer does speak there, list their utterances, and give their "
+        "speaker id as the clip's `wearer`."
+    )
+
+
 def find_recipes(
-    cache: Cache, head: str, settings: HeadSettings, given: Mapping[str, object], options: Sequence[object] = ()
+    cache: Reader, head: str, settings: HeadSettings, given: Mapping[str, object], options: Sequence[object] = ()
 ) -> dict[str, Recipe]:
     """The recipe for each role. A suggested command repeats `given` and `options`."""
     inputs, roles = settings.inputs(), settings.roles()
@@ -40,7 +72,7 @@ def find_recipes(
     unusable = {
         role: name.partition("@")[0]
         for role, name in inputs.items()
-        if role not in recipes or (role in leaders and not is_follower(recipes[role], leaders[role]))
+        if role not in recipes or (role in leaders and not recipes[role].has_backbone_of(leaders[role]))
     }
     if not unusable:
         return recipes
@@ -48,11 +80,14 @@ def find_recipes(
     lacking = [
         stage + f" that matches {leaders[role].name}" if role in leaders else stage for role, stage in unusable.items()
     ]
-    held = ", ".join(cache.stages) or "none"
-    message = f"{head} needs what {cache.store.root} lacks: {', '.join(dict.fromkeys(lacking))} (it has: {held})."
+    stages = ", ".join(cache.stages) or "none"
+    message = f"{head} needs what {cache.store.root} lacks: {', '.join(dict.fromkeys(lacking))} (it has: {stages})."
     followers = {unusable[role]: leader for role, leader in leaders.items() if role in unusable}
     if all(stage.startswith(leader.stage) for stage, leader in followers.items()):  # else no such stage exists
         message += f"\nExtract it with:\n  {follower_command(cache, dict.fromkeys(unusable.values()), followers)}"
+    for role, fallback in settings.fallbacks(given).items():
+        if role in unusable:
+            message += f"\nIf the weights of {unusable[role]} cannot be had, extract {fallback} in its place."
     reduced = {**given, **{role: _first_in(cache, roles[role].alternatives) for role in unusable}}
     try:
         type(settings).parse(reduced, head)
@@ -62,12 +97,12 @@ def find_recipes(
     raise NotExtractedError(f"{message}\nOr train on what is there already:\n  {train}")
 
 
-def _first_in(cache: Cache, stages: Iterable[str]) -> str | None:
+def _first_in(cache: Reader, stages: Iterable[str]) -> str | None:
     return next((stage for stage in stages if stage in cache.current), None)
 
 
-def _check_code(cache: Cache, role: str, reference: str, recipe: Recipe) -> None:
-    """Editing a stage's file invalidates its features, unless their very recipe is asked for."""
+def _check_code(cache: Reader, role: str, reference: str, recipe: Recipe) -> None:
+    """Refuses features whose stage file has been edited since, unless the user named their recipe by its key."""
     path = Path(reference if is_file_reference(reference) else recipe.locations.get(CODE, ""))
     if "@" not in name_of(reference) and path.is_file() and digest_file(path) != recipe.files.get(CODE):
         raise NotExtractedError(
@@ -78,7 +113,7 @@ def _check_code(cache: Cache, role: str, reference: str, recipe: Recipe) -> None
 
 def _check_layout(head: str, role: str, mark: Input, recipe: Recipe) -> None:
     column = recipe.columns["values"]
-    if recipe.stage == EVALUATION_NOISE:
+    if recipe.traits.role == "evaluation noise":
         problem = "its noise is kept for evaluation"
     elif len(column.axes) != mark.axes:
         problem = f"each of its steps has {len(column.axes)} axes {dict(column.axes)}, and {mark.axes} are needed"
@@ -95,7 +130,7 @@ def is_follower(recipe: Recipe, leader: Recipe) -> bool:
     return has_same_files and leader.backbone_settings.items() <= recipe.settings.items()
 
 
-def follower_command(cache: Cache, stages: Iterable[str], leaders: Mapping[str, Recipe], *options: str) -> str:
+def follower_command(cache: Reader, stages: Iterable[str], leaders: Mapping[str, Recipe], *options: str) -> str:
     """The command that extracts these stages, each of those in `leaders` with its leader's backbone."""
     settings = {
         f"{stage}.{key}": value

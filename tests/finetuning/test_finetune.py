@@ -11,8 +11,8 @@ from support import cosines, write_tables
 from tiny_roberta import write_tiny_roberta
 
 import egocache
-from egocache.cache_schema.seen import tuning_groups
-from egocache.finetuning.loop import Trainer
+from egocache.cache_schema.leaks import tuning_groups
+from egocache.finetuning.classifier import Classifier
 from egocache.finetuning.settings import FineTuneSettings
 from egocache.heads.scoring.metrics import mean_average_precision
 from egocache.heads.training.train import set_up
@@ -23,9 +23,9 @@ SPLITS = {"g0": "train", "g1": "train", "g2": "train", "g3": "val"}
 
 def write_dialogues(folder, splits=SPLITS):
     """An utterance is to the wearer when its speaker goes on, which the four marks alone cannot show."""
-    rng = np.random.default_rng(0)
     rows = []
     for clip in splits:
+        rng = np.random.default_rng(list(clip.encode()))
         for index in range(32):
             first, second = rng.choice(["a", "b"], 2)
             start = 20 * index
@@ -105,28 +105,33 @@ def test_a_head_never_tunes_on_groups_that_the_weights_learned(tmp_path, weights
 
 
 def test_it_resumes_exactly_and_learns_from_training_groups_alone(finished, weights, monkeypatch):
-    step, batches = Trainer._step, []
+    forward, sizes = Classifier.forward, []
 
-    def interrupted(self, rows, batch, share_done):
-        batches.append((len(rows.contexts), share_done))
-        if len(batches) == 11:
-            raise KeyboardInterrupt
-        return step(self, rows, batch, share_done)
+    def interrupted(self, contexts):
+        if self.training:
+            sizes.append(len(contexts))
+            if len(sizes) == 11:
+                raise KeyboardInterrupt
+        return forward(self, contexts)
 
-    monkeypatch.setattr(Trainer, "_step", interrupted)
+    monkeypatch.setattr(Classifier, "forward", interrupted)
     with pytest.raises(KeyboardInterrupt):
         egocache.finetune("roberta", "out", settings=finished[1], device="cpu")
     with pytest.raises(InputError, match="has no config"):
         egocache.extract(stages=["roberta"], settings={"roberta.model": "out"})
+    Path("out/tokenizer.json").write_text("mine")
+    with pytest.raises(InputError, match=r"would replace out/tokenizer\.json"):
+        egocache.finetune("roberta", "out", settings=finished[1], device="cpu")
+    Path("out/tokenizer.json").unlink()
     egocache.finetune("roberta", "out", settings=finished[1], device="cpu")
     egocache.finetune("roberta", "out", settings=finished[1], device="cpu")
 
     assert len(tuning_groups(egocache.open().catalog)) == 1
-    assert {size for size, _ in batches} == {64}
-    assert len(batches) == 16 + 3  # the leg that was cut short is repeated, and nothing else
+    assert sum(sizes) == 2 * 64 + 3 * 8  # two epochs on two groups, and the round that was cut short
     whole, resumed = (load_file(f"{folder}/model.safetensors") for folder in (weights, "out"))
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
-    assert Path(weights, "finetune.json").read_text() == Path("out/finetune.json").read_text()
+    histories = [json.loads(Path(folder, "finetune.json").read_text())["history"] for folder in (weights, "out")]
+    assert [r | {"seconds": 0} for r in histories[0]] == [r | {"seconds": 0} for r in histories[1]]
 
 
 @pytest.mark.parametrize("change", [{"speakers": False}, {"tokens": False}])
@@ -137,7 +142,7 @@ def test_without_speakers_or_tokens_nothing_says_who_spoke(finished, weights, ch
 
 
 def test_other_folders_are_left_alone(finished, weights):
-    with pytest.raises(InputError, match="not made by finetune"):
+    with pytest.raises(InputError, match="not a folder that finetune made"):
         egocache.finetune("roberta", finished[1]["model"], settings=finished[1])
 
 

@@ -4,6 +4,7 @@ import numpy as np
 from support import CHEAP, flat, still_boxes, write_tables, write_video
 
 import egocache
+from egocache.heads.training import loop
 
 
 def build(folder, train_clips=7, val_clips=2, utterances_per_clip=12):
@@ -23,3 +24,16 @@ def build(folder, train_clips=7, val_clips=2, utterances_per_clip=12):
         boxes += still_boxes(name, 0, utterances_per_clip / 2 - 0.5)
     egocache.extract(write_tables(folder / "data", clips, utterances, boxes), stages=CHEAP, cache=folder / "cache")
     return folder / "cache"
+
+
+def interrupt_in_round(monkeypatch, index):
+    """As if the user pressed Ctrl-C when that round had been trained, and not yet saved."""
+    train_round = loop.train_round
+
+    def interrupted(learner, current):
+        loss = train_round(learner, current)
+        if current == index:
+            raise KeyboardInterrupt
+        return loss
+
+    monkeypatch.setattr(loop, "train_round", interrupted)

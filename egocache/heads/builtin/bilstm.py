@@ -4,7 +4,7 @@ docs/baselines.md lists the departures from it.
 """
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -19,6 +19,8 @@ _BOTTLENECK = 128
 
 
 class BiLstmSettings(HeadSettings):
+    presets: ClassVar[Mapping[str, Mapping[str, object]]] = {"paper": {"unknown_speakers": True}}
+
     face: Annotated[str | None, Input(alternatives=("magface", "clip"))] = "clip-face"
     audio: Annotated[str | None, Input()] = "whisper"
     width: int = Field(256, ge=1, description="Width of each direction of the LSTM. The sound gets twice this")

@@ -34,6 +34,8 @@ _PAIRS = ("pose", "lips"), ("lips", "audio"), ("audio", "pose")  # (queries, key
 class EgoAdaptSettings(HeadSettings):
     presets: ClassVar[Mapping[str, Mapping[str, object]]] = {
         "paper": {
+            "pose": "sixdrepnet",
+            "unknown_speakers": True,
             "batch_size": 1,
             "mixed_precision": False,
             "learning_rate": 1e-5,
@@ -49,7 +51,7 @@ class EgoAdaptSettings(HeadSettings):
     audio: Annotated[str | None, Input(rate_hz=50)] = "whisper"
     noisy_audio: Annotated[str | None, Input(training_only=True, follows="audio", axes=2)] = "whisper-noisy"
     lips: Annotated[str | None, Input()] = "clip"
-    pose: Annotated[str | None, Input(alternatives=("landmark-pose",))] = "sixdrepnet"
+    pose: Annotated[str | None, Input(alternatives=("landmark-pose",), fallback="landmark-pose")] = "sixdrepnet"
     visual: bool = Field(True, description="False switches off both lips and pose")
     vstr: bool = Field(True, description="False switches off head pose, which leaves the paper's baseline")
     psa: bool = Field(True, description="False switches off noisy audio and its loss")

@@ -26,7 +26,13 @@ _TRAINING_STRIDE = 8  # frames between the face windows that are trained on
 
 class QuavfSettings(HeadSettings):
     presets: ClassVar[Mapping[str, Mapping[str, object]]] = {
-        "paper": {"batch_size": 32, "learning_rate": 1e-5, "weight_decay": 0, "calibrate": False}
+        "paper": {
+            "batch_size": 32,
+            "learning_rate": 1e-5,
+            "weight_decay": 0,
+            "calibrate": False,
+            "unknown_speakers": True,
+        }
     }
 
     audio: Annotated[str | None, Input()] = "whisper"

@@ -23,6 +23,8 @@ _VISUAL_EXTRAS = {"face": ("quality",), "location": ("box",), "body": ()}
 class SICNetSettings(HeadSettings):
     presets: ClassVar[Mapping[str, Mapping[str, object]]] = {
         "paper": {
+            "face": "magface",
+            "unknown_speakers": True,
             "epochs": 50,
             "patience": 50,
             "learning_rate": 5e-5,
@@ -33,8 +35,8 @@ class SICNetSettings(HeadSettings):
         }
     }
 
-    text: Annotated[str | None, Input()] = "roberta"
-    face: Annotated[str | None, Input(alternatives=("clip-face",))] = "magface"
+    text: Annotated[str | None, Input(marks_wearer=True)] = "roberta"
+    face: Annotated[str | None, Input(alternatives=("clip-face",), fallback="clip-face")] = "magface"
     location: Annotated[str | None, Input()] = "body"
     body: Annotated[str | None, Input()] = "body"
     visual: bool = Field(True, description="False switches off face, location and body")

@@ -4,7 +4,7 @@ docs/baselines.md lists the departures from it.
 """
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -21,6 +21,8 @@ _CONVOLUTIONS = 5
 
 
 class TalkNetSettings(HeadSettings):
+    presets: ClassVar[Mapping[str, Mapping[str, object]]] = {"paper": {"unknown_speakers": True}}
+
     lips: Annotated[str, Input(alternatives=("clip-face",))] = "clip"
     audio: Annotated[str, Input()] = "whisper"
     width: int = Field(128, ge=_HEADS, multiple_of=_HEADS, description="Width of each stream's projection")

@@ -1,4 +1,4 @@
-"""A run's folder. It holds JSON and safetensors only, so opening one unpickles nothing."""
+"""A run's folder. Opening one unpickles nothing, and runs no code that the user has not trusted."""
 
 import json
 import os
@@ -10,34 +10,56 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.seen import Seen
 from egocache.heads.head import HEADS
+from egocache.heads.runs import code
 from egocache.heads.runs.scorer import Scorer
-from egocache.support.digests import digest_file, digest_json
 from egocache.support.errors import InputError
 from egocache.support.files import write_atomically, write_json
+from egocache.support.registry import CODE, is_file_reference
 from egocache.support.settings import as_options, command
+from egocache.support.trust import remember_as_trusted
 
 FORMAT = 1
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
+    """config.json. A field that is added later needs a default, which runs that lack it get."""
+
     format: int = FORMAT
-    head: str  # a name, or the path of the user's file
+    head: str  # a name, or the path that the user's file had
     code: str  # digest of its code, unless it is built in
+    version: int = 1  # of the built-in head that it is, or builds on
     settings: dict[str, Any]  # resolved
     given: dict[str, str]  # those that the user set
+    stand_ins: dict[str, str] = {}  # for each role that fell back to another stage, a sentence that says so
     training_only: list[str]  # roles
     seed: int
     cache: str
-    data: str  # digest of the training utterances, their labels and their entries
+    cache_from_run: str = ""  # the same, relative to the run's folder
+    data: str = ""  # digest of the training utterances, their labels and their entries
+    clips: list[str] = []  # those of the training and tuning utterances
+    labels: str = ""  # digest of those clips' utterances and labels
     skip_incomplete: bool = False
 
 
+class Folds(msgspec.Struct, frozen=True):
+    """folds.json: each labelled utterance of the train split, scored by the run that was trained without its fold."""
+
+    count: int  # of folds
+    scores: dict[str, float]  # each utterance's probability, by its id
+
+
 class Run:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+    """The files of a trained head.
+
+    Args:
+        trust_code: whether to run head and stage files that came with the run, and that this user has not run before.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], trust_code: bool = False) -> None:
+        self.path, self._trust_code = Path(path).expanduser(), trust_code
         self.weights = self.path / "model.safetensors"  # written last: it marks the run as finished
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.metrics = self.path / "metrics.jsonl"
@@ -47,8 +69,36 @@ class Run:
         return (self.path / "config.json").is_file()
 
     def start(self, config: Config, recipes: dict[str, Recipe], seen: Seen) -> None:
-        for name, document in ("config", config), ("recipes", recipes), ("seen", seen):
-            write_json(self.path / f"{name}.json", msgspec.to_builtins(document))
+        """Writes what the folder lacks. A file that is there stays as it is, since its user may have edited it."""
+        from_run = os.path.relpath(Path(config.cache).resolve(), self.path.resolve())
+        self.write_missing("config", msgspec.structs.replace(config, cache_from_run=from_run))
+        self.write_missing("recipes", recipes)
+        self.write_missing("seen", seen)
+        if is_file_reference(config.head):
+            remember_as_trusted(code.head_files(config.head))
+            code.keep(code.head_files(config.head), self.path / code.HEAD_FOLDER)
+        for recipe in in_order(recipes.values()):
+            if CODE in recipe.locations and not (folder := self.path / code.stage_folder(recipe)).exists():
+                code.keep(code.stage_files(recipe), folder)
+
+    def write_missing(self, name: str, document: object) -> None:
+        if not (path := self.path / f"{name}.json").exists():
+            write_json(path, msgspec.to_builtins(document))
+
+    def append_epochs(self, history: list[dict[str, Any]]) -> None:
+        """Adds the epochs that metrics.jsonl does not have yet."""
+        new = history[max((epoch.get("epoch", 0) for epoch in self.epochs), default=0) :]
+        with self.metrics.open("a") as file:
+            file.write("".join(json.dumps(epoch) + "\n" for epoch in new))
+
+    @property
+    def epochs(self) -> list[dict[str, Any]]:
+        """Each epoch's losses and time. A head with nothing to learn has none."""
+        try:
+            lines = self.metrics.read_bytes() if self.metrics.exists() else b""
+            return msgspec.json.Decoder(dict[str, Any]).decode_lines(lines)
+        except msgspec.DecodeError as error:
+            raise InputError(f"{self.metrics} is not part of a whole run ({error}). Restore it.") from None
 
     @property
     def config(self) -> Config:
@@ -61,7 +111,7 @@ class Run:
 
     @property
     def recipes(self) -> dict[str, Recipe]:
-        """By role."""
+        """The recipe of each role."""
         return self._read("recipes", dict[str, Recipe])
 
     @property
@@ -73,39 +123,69 @@ class Run:
     def seen(self) -> Seen:
         return self._read("seen", Seen)
 
+    @property
+    def stand_ins(self) -> dict[str, str]:
+        """For each role that does not have the paper's input, a sentence that says so."""
+        return self.config.stand_ins
+
+    @property
+    def fold_count(self) -> int:
+        """0 unless the run was cross-validated."""
+        return self._read("folds", Folds).count if (self.path / "folds.json").exists() else 0
+
+    @property
+    def fold_scores(self) -> dict[str, float]:
+        """The out-of-fold probability of each labelled utterance in the train split, by its id."""
+        return self._read("folds", Folds).scores if self.fold_count else {}
+
+    def recipes_to_extract(self) -> list[Recipe]:
+        """The recipes that scoring needs, with users' stages pointing at code that is there and may be run."""
+
+        def runnable(recipe: Recipe) -> Recipe:
+            locations = dict(recipe.locations)
+            if CODE in locations:
+                file = code.runnable(self.path, code.stage_folder(recipe), Path(locations[CODE]), self._trust_code)
+                locations[CODE] = str(file)
+            upstream = {name: runnable(parent) for name, parent in recipe.upstream.items()}
+            return msgspec.structs.replace(recipe, locations=locations, upstream=upstream)
+
+        return [runnable(recipe) for recipe in self.scoring_recipes.values()]
+
     def _read(self, name: str, kind: Any) -> Any:
         try:
             return msgspec.json.decode((self.path / f"{name}.json").read_bytes(), type=kind)
         except (OSError, msgspec.DecodeError) as error:
             raise InputError(f"{self.path / name}.json is not part of a whole run ({error}). Restore it.") from None
 
-    def resume_command(self) -> str:
+    def resume_command(self, *options: object) -> str:
         config = self.config
-        options = as_options(config.given) + ["--skip-incomplete"] * config.skip_incomplete
-        place = "--out", self.path, "--cache", config.cache
-        return command("train-head", config.head, *place, "--seed", config.seed, *options)
+        skipping = ["--skip-incomplete"] if config.skip_incomplete else []
+        common = "--out", self.path, "--cache", config.cache, "--seed", config.seed
+        return command("train-head", config.head, *common, *as_options(config.given), *skipping, *options)
 
     def load(self) -> Scorer:
-        config = self.config
+        """The trained head. It is refused if its code has changed, because its scores might then change too."""
+        config, head = self.config, self.config.head
         if not self.weights.exists():
             raise InputError(f"{self.path} has not finished training. Resume it with: {self.resume_command()}")
-        if code_of(config.head) != config.code:
+        if is_file_reference(head):
+            head = str(code.runnable(self.path, code.HEAD_FOLDER, Path(head), self._trust_code))
+        if code.digest_of_head(head) != config.code:
             raise InputError(
                 f"{config.head} has changed since {self.path} was trained, or code that it imports has. "
-                "Restore it, or train a new run."
+                f"Restore it, in its place or in {self.path / code.HEAD_FOLDER}, or train a new run."
             )
-        scorer = Scorer(config.head, config.settings, self.recipes)
+        if (version := HEADS.find(head).built_in_version()) != config.version:
+            raise InputError(
+                f"{self.path} was trained with version {config.version} of its head, and this egocache has version "
+                f"{version}, which scores differently. Use the egocache that trained it, or train a new run."
+            )
+        scorer = Scorer(head, config.settings, self.recipes)
         try:
             scorer.load_state_dict(read_tensors(self.weights)[0])
         except RuntimeError as error:
             raise InputError(f"{self.weights} does not fit head '{config.head}' as it is now: {error}") from None
         return scorer
-
-
-def code_of(head: str) -> str:
-    """The digest of a head's code, unless it is built in."""
-    files = HEADS.outside_code(HEADS.find(head)).values()
-    return digest_json([digest_file(path) for path in files]) if files else ""
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], notes: object = None) -> None:

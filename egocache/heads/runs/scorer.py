@@ -22,7 +22,7 @@ _SCORING_BATCH = 64
 
 @dataclass(frozen=True)
 class Logits:
-    """In the dataset's order."""
+    """A dataset's logits, in its order."""
 
     utterances: Tensor  # [utterance]
     frames: list[Tensor]  # each [frames]
@@ -37,17 +37,17 @@ class Scorer(nn.Module):
         head_class = HEADS.find(head)
         widths = {role: recipe.columns["values"].shape[-1] for role, recipe in recipes.items()}
         with blamed(head_class, f"Head {head} cannot be built from its inputs ({', '.join(widths) or 'none'})"):
-            self.head: Head = head_class(head_class.Settings.parse(settings, f"head '{head}'"), widths)
+            self.head: Head = head_class(head_class.Settings.from_stored(settings), widths)
         self.register_buffer("slope", torch.tensor(1.0))
         self.register_buffer("offset", torch.tensor(0.0))
 
     def blamed(self) -> AbstractContextManager[None]:
-        """Around every call of the head."""
+        """Put this around every call of the head: an error in a user's code is then reported with its line."""
         return blamed(type(self.head), f"Head {type(self.head).__name__} failed")
 
     @torch.no_grad()
     def logits(self, data: UtteranceDataset | InMemory, edit: Callable[[Batch], Batch] = lambda batch: batch) -> Logits:
-        """Before calibration. `edit` changes each batch first."""
+        """The head's logits, before calibration. `edit` changes each batch before the head sees it."""
         self.eval()
         by_id: dict[str, tuple[Tensor, Tensor]] = {}
         for batch in batches(data, _SCORING_BATCH, self.slope.device):
@@ -69,7 +69,10 @@ class Scorer(nn.Module):
         return torch.sigmoid(self.slope.item() * logits.double() + self.offset.item()).numpy()
 
     def calibrate(self, logits: Tensor, labels: Tensor, may_sharpen: bool) -> None:
-        """Rows that were trained on always ask for more confidence than new ones bear out."""
+        """Fits the slope and offset that turn logits into probabilities.
+
+        Set `may_sharpen` only for unseen rows. Training rows ask for more confidence than new ones bear out.
+        """
         slope, offset = fit_platt(logits, labels)
         if slope > 1 and not may_sharpen:
             slope, offset = fit_platt(logits, labels, offset_only=True)

@@ -1,129 +1,118 @@
-"""The training loop. Each epoch's randomness comes from the seed and its number, so resuming is exact."""
+"""The training loop, for heads and for fine-tuning.
 
-import json
+Training goes in rounds, of an epoch or a part of one. After each round the model is scored on the tuning split and a
+checkpoint is saved. A round's randomness comes from the seed and the round's number, so resuming is exact.
+"""
+
 import math
 import time
-from collections.abc import Mapping
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from egocache.cache_schema.dataset import UtteranceDataset
-from egocache.heads.batching import batches
-from egocache.heads.batching.in_memory import InMemory, in_memory_if_small
-from egocache.heads.runs.run import Run, write_tensors
-from egocache.heads.runs.scorer import Scorer
+from egocache.heads.runs.scorer import fit_platt
+from egocache.heads.scoring.metrics import mean_average_precision
 from egocache.heads.training.checkpoint import Checkpoint, Record
-from egocache.heads.training.overconfidence import swap_shares, swapped
-from egocache.heads.training.selection import best_record, judge
 from egocache.support.errors import EgocacheError
-from egocache.support.files import write_atomically
-from egocache.support.hardware import computing_in, training_dtype
-from egocache.support.terminal import log, progress
+from egocache.support.hardware import computing_in
+from egocache.support.terminal import log
+
+Rows = TypeVar("Rows")
 
 
-def fit(scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDataset, run: Run, seed: int) -> None:
-    """Train to the end, from the run's checkpoint if it has one, and store the best epoch's weights."""
-    settings = scorer.head.settings
-    swaps = swap_shares(training, tuning) if settings.swap_overconfident else {}
-    whole = training.subset([*training.examples, *tuning.examples])
-    if any(parameter.requires_grad for parameter in scorer.parameters()):
-        _optimise(scorer, training, tuning, swaps, run, seed)
-        if settings.final_epochs and len(tuning):
-            _finish_on(whole, scorer, swaps, seed)
-    else:
-        with scorer.blamed():
-            scorer.head.fit(training)
-    if settings.calibrate:
-        torch.manual_seed(seed)
-        is_unseen = len(tuning) > 0 and not settings.final_epochs
-        logits = scorer.logits(tuning) if is_unseen else scorer.logits(whole, partial(swapped, shares=swaps))
-        scorer.calibrate(logits.utterances, _labels(tuning if is_unseen else whole), may_sharpen=is_unseen)
-    write_tensors(run.weights, scorer.state_dict())
-    run.checkpoint.unlink(missing_ok=True)
+class Learner(ABC, Generic[Rows]):
+    """A model with its data. Set the attributes and write the abstract methods; `train_to_best` does the rest."""
+
+    model: nn.Module
+    optimiser: torch.optim.Optimizer
+    device: torch.device
+    dtype: torch.dtype  # of matrix products
+    round_ends: list[float]  # the number of epochs that are done when each round ends
+    patience: float = math.inf  # rounds without a gain before stopping
+    max_gradient_norm: float = 1.0
+
+    @abstractmethod
+    def batches(self, round_index: int) -> Iterable[tuple[Rows, int]]:
+        """Seeds the round, and gives each of its batches with the number of rows in it."""
+
+    @abstractmethod
+    def loss(self, batch: Rows) -> Tensor: ...
+
+    @abstractmethod
+    def tuning_logits(self) -> tuple[Tensor, Tensor] | None:
+        """The tuning split's logits and labels, or None if there is no tuning split."""
+
+    def state(self) -> dict[str, Tensor]:
+        """The part of the model that training changes."""
+        return self.model.state_dict()
+
+    def explaining_errors(self) -> AbstractContextManager[None]:
+        """Surrounds the forward and backward pass."""
+        return nullcontext()
 
 
-def _optimiser(scorer: Scorer) -> torch.optim.Optimizer:
-    settings = scorer.head.settings
-    return torch.optim.AdamW(
-        scorer.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
-    )
+def train_to_best(learner: Learner[Rows], checkpoint: Path, on_round: Callable[[list[Record]], None]) -> list[Record]:
+    """Trains to the end, from the checkpoint if there is one, and leaves the model with its best round's weights.
 
+    `on_round` gets the history whenever it has been saved, and the whole history is returned.
+    """
+    best: dict[str, Tensor] = {}
+    history: list[Record] = []
+    if checkpoint.exists():
+        last, best, history = Checkpoint.restore(checkpoint, learner.optimiser)
+        learner.model.load_state_dict(last, strict=False)
+        log.info("Resuming after epoch %g", history[-1]["epoch"])
+        on_round(history)
 
-def _finish_on(data: UtteranceDataset, scorer: Scorer, swaps: Mapping[str, float], seed: int) -> None:
-    """These epochs store no checkpoint: after an interruption they start again from the best weights."""
-    settings, optimiser, held = scorer.head.settings, _optimiser(scorer), in_memory_if_small(data, scorer.slope.device)
-    log.info("Finishing with %d epochs on all of train, the tuning split included", settings.final_epochs)
-    for epoch in range(settings.final_epochs):
-        optimiser.param_groups[0]["lr"] /= 2  # no selection follows, so the weights must settle
-        _train_epoch(scorer, optimiser, held, swaps, seed, settings.epochs + 1 + epoch)
-
-
-def _optimise(
-    scorer: Scorer,
-    training: UtteranceDataset,
-    tuning: UtteranceDataset,
-    swaps: Mapping[str, float],
-    run: Run,
-    seed: int,
-) -> None:
-    settings, optimiser = scorer.head.settings, _optimiser(scorer)
-    if run.checkpoint.exists():
-        last, best, history = Checkpoint.restore(run.checkpoint, optimiser)
-        scorer.load_state_dict(last)
-        log.info("Resuming after epoch %d", len(history))
-    else:
-        with scorer.blamed():
-            scorer.head.fit(training)
-        best, history = {}, []
-
-    held_training, held_tuning = (in_memory_if_small(data, scorer.slope.device) for data in (training, tuning))
-    while len(history) < settings.epochs and len(history) - best_record(history)["epoch"] < settings.patience:
+    for index in range(len(history), len(learner.round_ends)):
+        if history and index - 1 - history.index(best_record(history)) >= learner.patience:
+            break
         started_s = time.perf_counter()
-        record: Record = {"epoch": len(history) + 1}
-        record["loss"] = _train_epoch(scorer, optimiser, held_training, swaps, seed, record["epoch"])
-        if len(tuning):
-            record |= judge(scorer.logits(held_tuning).utterances, _labels(tuning))
+        record: Record = {"epoch": learner.round_ends[index], "loss": train_round(learner, index)}
+        if tuning := learner.tuning_logits():
+            record |= _tuning_scores(*tuning)
         log.info("  ".join(f"{name} {value:.4g}" for name, value in record.items() if value is not None))
-        history.append(record | {"seconds": round(time.perf_counter() - started_s, 3)})
-        if best_record(history)["epoch"] == len(history):
-            best = {name: tensor.clone() for name, tensor in scorer.state_dict().items()}
-        write_atomically(run.metrics, "".join(json.dumps(record) + "\n" for record in history).encode())
-        Checkpoint(scorer.state_dict(), best, history).save(run.checkpoint, optimiser)
+        record["seconds"] = round(time.perf_counter() - started_s, 3)
+        history.append(record)
+        if best_record(history) is record:
+            best = {name: tensor.clone() for name, tensor in learner.state().items()}
+        Checkpoint(learner.state(), best, history).save(checkpoint, learner.optimiser)
+        on_round(history)
 
-    scorer.load_state_dict(best)
+    learner.model.load_state_dict(best, strict=False)
+    return history
 
 
-def _train_epoch(
-    scorer: Scorer,
-    optimiser: torch.optim.Optimizer,
-    data: UtteranceDataset | InMemory,
-    swaps: Mapping[str, float],
-    seed: int,
-    epoch: int,
-) -> float:
-    settings, device = scorer.head.settings, scorer.slope.device
-    rng = np.random.default_rng([seed, epoch])
-    torch.manual_seed(int(rng.integers(2**63)))
-    scorer.train()
-    total = torch.zeros((), device=device)
-    with progress(f"Epoch {epoch}", len(data), "utterances") as advance:
-        for batch in batches(data, settings.batch_size, device, rng, settings.pool_batches):
-            optimiser.zero_grad()
-            with scorer.blamed():
-                with computing_in(device, training_dtype(device, settings.mixed_precision)):
-                    loss = scorer.head.loss(swapped(batch, swaps))
-                loss.backward()
-            nn.utils.clip_grad_norm_(scorer.parameters(), settings.max_gradient_norm, foreach=True)
-            optimiser.step()
-            total += loss.detach() * len(batch.ids)
-            advance(len(batch.ids))
-    if not math.isfinite(mean := total.item() / len(data)):
-        raise EgocacheError(f"The loss became {mean} in epoch {epoch}. Try a lower learning_rate.")
+def train_round(learner: Learner[Rows], index: int) -> float:
+    """Returns the mean loss."""
+    learner.model.train()
+    total, row_count = torch.zeros((), device=learner.device), 0
+    for batch, size in learner.batches(index):
+        learner.optimiser.zero_grad()
+        with learner.explaining_errors():
+            with computing_in(learner.device, learner.dtype):
+                loss = learner.loss(batch)
+            loss.backward()
+        nn.utils.clip_grad_norm_(learner.model.parameters(), learner.max_gradient_norm, foreach=True)
+        learner.optimiser.step()
+        total += loss.detach() * size
+        row_count += size
+    if not math.isfinite(mean := total.item() / row_count):
+        raise EgocacheError(f"The loss became {mean}. Try a lower learning_rate, with another --out.")
     return mean
 
 
-def _labels(data: UtteranceDataset) -> Tensor:
-    return torch.tensor([example.label for example in data.examples], dtype=torch.float32)
+def best_record(history: list[Record]) -> Record:
+    """The round with the lowest tuning loss, which is steadier than tuning mAP. Without a tuning split, the last."""
+    return min(reversed(history), key=lambda record: record.get("tuning_loss", 0))
+
+
+def _tuning_scores(logits: Tensor, labels: Tensor) -> Record:
+    slope, offset = fit_platt(logits, labels)  # so that the loss judges the ranking, and not the confidence
+    loss = nn.functional.binary_cross_entropy_with_logits(slope * logits + offset, labels)
+    return {"tuning_loss": loss.item(), "tuning_map": mean_average_precision(labels.numpy(), logits.numpy())}

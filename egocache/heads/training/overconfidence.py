@@ -1,7 +1,8 @@
-"""Features from a fine-tuned backbone know their training rows' labels better than any other row's.
+"""Keeps a head from relying too much on a fine-tuned input.
 
-A head that trusted them that far would neglect its other inputs. So in training, a share of rows get another row's
-features, which leaves them as telling as they are on the tuning split, which the backbone was not trained on.
+A fine-tuned backbone predicts its own training rows' labels better than any other row's, and a head that trusted it
+that far would neglect its other inputs. So in training, some rows get another row's features: enough of them to make
+the input only as informative as it is on the tuning split, which the backbone was not trained on.
 """
 
 from collections.abc import Mapping
@@ -37,8 +38,9 @@ def swap_shares(training: UtteranceDataset, tuning: UtteranceDataset) -> dict[st
 
 
 def probe_correlations(training: UtteranceDataset, tuning: UtteranceDataset, role: str) -> tuple[float, float]:
-    """Of a linear probe with the label. Fitted on half of the training rows; tried on the rest and on tuning.
+    """A linear probe's correlation with the label, on training rows and on tuning rows.
 
+    It is fitted on one half of the training rows, and tried on the other half.
     The rows are in order of group, or the probe would know the other half's speakers and topics, and not tuning's.
     """
     (features, labels), (unseen, unseen_labels) = _pooled(training, role), _pooled(tuning, role)
@@ -63,15 +65,22 @@ def _correlation(left: np.ndarray, right: np.ndarray) -> float:
     return float(np.mean((left - left.mean()) * (right - right.mean())) / max(left.std() * right.std(), 1e-12))
 
 
-def swapped(batch: Batch, shares: Mapping[str, float]) -> Batch:
+def swapped(batch: Batch, shares: Mapping[str, float], previous: Batch | None = None) -> Batch:
+    """Gives each role's share of the rows another row's features. A row that is alone takes the previous batch's."""
+    donors = previous if previous and len(batch.ids) == 1 else batch
     for role, share in shares.items():
-        rows = torch.arange(len(batch.ids), device=batch.labels.device)
-        batch = batch.replacing(
-            role, _rows(batch[role], rows.where(torch.rand_like(batch.labels) >= share, rows.roll(1)))
-        )
+        batch = batch.replacing(role, _mixed(batch[role], donors[role], torch.rand_like(batch.labels) < share))
     return batch
 
 
-def _rows(stream: Stream, rows: Tensor) -> Stream:
-    extras = {name: column[rows] for name, column in stream.extras.items()}
-    return Stream(stream.values[rows], stream.present[rows], stream.valid[rows], stream.frame[rows], extras)
+def _mixed(own: Stream, donors: Stream, is_swapped: Tensor) -> Stream:
+    """Row n takes from the donors' row n - 1, and keeps its own length: the donor's steps are cut or repeated."""
+    rows, *places = torch.meshgrid([torch.arange(n, device=is_swapped.device) for n in own.valid.shape], indexing="ij")
+    source = tuple(index % size for index, size in zip((rows - 1, *places), donors.valid.shape, strict=True))
+
+    def mix(ours: Tensor, theirs: Tensor) -> Tensor:
+        return theirs[source].where(is_swapped.view(-1, *[1] * (ours.ndim - 1)), ours)
+
+    values, present = mix(own.values, donors.values), mix(own.present, donors.present)
+    extras = {name: mix(column, donors.extras[name]) for name, column in own.extras.items()}
+    return Stream(values, present, own.valid, own.frame, extras).masked(own.valid)

@@ -1,93 +1,30 @@
-"""Trains a head from a cache into a run folder."""
+"""Trains a head from a cache into a run folder, and cross-validates it if asked."""
 
 import itertools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import reduce
-from operator import or_
 from pathlib import Path
 
-import msgspec
 import torch
-from filelock import FileLock, Timeout
 
 from egocache.cache_schema.cache import Cache
-from egocache.cache_schema.dataset import UtteranceDataset, select
-from egocache.cache_schema.recipe import Recipe, in_order
-from egocache.cache_schema.seen import Seen, tuning_groups
+from egocache.cache_schema.dataset import select
 from egocache.cache_schema.upkeep.garbage import protect
 from egocache.heads.head import HEADS, dataset_for
-from egocache.heads.inputs import find_recipes, settings_for
-from egocache.heads.runs.run import Config, Run, code_of
+from egocache.heads.inputs import silent_wearer_warning
+from egocache.heads.runs.run import Config, Folds, Run
 from egocache.heads.runs.scorer import Scorer
-from egocache.heads.training.loop import fit
-from egocache.support.digests import digest_json
+from egocache.heads.training.checkpoint import Record
+from egocache.heads.training.curves import curves, require_tensorboard
+from egocache.heads.training.fitting import fit
+from egocache.heads.training.folder import checked_folder, locked
+from egocache.heads.training.setup import Setup, set_up, set_up_folds
 from egocache.support.errors import InputError
 from egocache.support.hardware import choose_device
-from egocache.support.registry import is_file_reference, name_of
-from egocache.support.settings import as_text
+from egocache.support.registry import name_of
 from egocache.support.terminal import log
 
-_LOCK = ".lock"
-
-
-@dataclass(frozen=True)
-class Setup:
-    """All that is decided before the first step."""
-
-    config: Config
-    recipes: dict[str, Recipe]
-    seen: Seen
-    training: UtteranceDataset
-    tuning: UtteranceDataset
-
-
-def set_up(
-    head: str, cache: Cache, given: Mapping[str, object], seed: int, skip_incomplete: bool, run: Run | None = None
-) -> Setup:
-    """If `run` is this same one, unfinished, it keeps its inputs, whichever recipes are current by now."""
-    if not 0 <= seed < 2**63:
-        raise InputError(f"--seed {seed}: give a whole number from 0 up to 2^63.")
-    reference = str(Path(head).absolute()) if is_file_reference(head) else head
-    texts = {key: as_text(value) for key, value in given.items()}
-    if run and run.checkpoint.exists() and (run.config.head, run.config.given) == (reference, texts):
-        settings, recipes = HEADS.find(head).Settings.parse(run.config.settings, f"head '{head}'"), run.recipes
-    else:
-        settings = settings_for(cache, head, given)
-        options = [*(("--out", run.path) if run else ()), *(("--seed", seed) if seed else ())]
-        recipes = find_recipes(cache, head, settings, given, options)
-    examples = select(cache, "train", labelled=True, unknown_speakers=settings.unknown_speakers)
-    data = dataset_for(settings, cache, recipes, examples, skip_incomplete)
-    clips = [cache.clip(clip) for clip in data.clips]
-    seen = reduce(or_, (r.fitted_on for r in in_order(recipes.values()) if r.fitted_on), Seen.of(clips))
-    seen.refuse_overlap((clip for clip in cache.catalog.clips.values() if clip.split == "val"), "val")
-
-    held_out = tuning_groups(cache.catalog) - set(seen.learned_groups)  # they differ if train has grown since
-    training = data.subset(e for e in data.examples if cache.clip(e.clip).group not in held_out)
-    tuning = data.subset(e for e in data.examples if cache.clip(e.clip).group in held_out)
-    training_only = [role for role in recipes if settings.roles()[role].training_only]
-    tuning = tuning.reading(role for role in recipes if role not in training_only)
-    if len({example.label for example in training.examples}) < 2:
-        raise InputError(
-            "Training needs both labels, 1 and 0, outside the groups held out for tuning. Label more "
-            "utterances in the train split, and ingest again."
-        )
-
-    entries = [recipe.entry_key(clip.facets) for recipe in recipes.values() for clip in clips]
-    context = [(clip.annotations["spans"], clip.wearer) for clip in clips] if data.turns else []
-    config = Config(
-        head=reference,
-        code=code_of(head),
-        settings=settings.model_dump(mode="json"),
-        given=texts,
-        training_only=training_only,
-        seed=seed,
-        cache=str(cache.store.root),
-        data=digest_json([training.examples, tuning.examples, entries, context]),
-        skip_incomplete=skip_incomplete,
-    )
-    return Setup(config, recipes, seen, training, tuning)
+__all__ = ["set_up", "train"]
 
 
 def train(
@@ -98,34 +35,82 @@ def train(
     seed: int,
     device: str,
     skip_incomplete: bool,
+    folds: int = 0,
+    tensorboard: bool = False,
 ) -> Run:
-    """Val is never read. If `out` holds this same run, it is resumed, or left alone if it has finished."""
+    """Val is never read. If `out` holds this same run, it is resumed, or left alone if it has finished.
+
+    With `folds`, a further run is trained without each fold of the train split, and scores that fold.
+    """
     torch_device = choose_device(device)
-    setup = set_up(head, cache, given, seed, skip_incomplete, None if out is None else Run(out))
-    config, recipes, training, tuning = setup.config, setup.recipes, setup.training, setup.tuning
-    run = Run(_new_folder(name_of(head)) if out is None else out)
-    _check_folder(run, config)
-    run.path.mkdir(parents=True, exist_ok=True)
+    if tensorboard:
+        require_tensorboard()
+    run = None if out is None else Run(checked_folder(out, "config.json", "a run"))
+    setup = set_up(head, cache, given, seed, skip_incomplete, run)
+    fold_setups = set_up_folds(setup, folds) if folds else []
+    run = run or Run(_new_folder(name_of(head)))
+    if folds and run.fold_count not in (0, folds):
+        raise InputError(f"{run.path} holds a run with {run.fold_count} folds. Choose another --out.")
+    _describe_data(setup)
     try:
-        with FileLock(run.path / _LOCK, blocking=False):
-            if run.weights.exists():
-                log.info("%s has already finished training", run.path)
-                return run
-            run.start(config, recipes, setup.seen)
-            protect(cache, run.path, list(recipes.values()))
-            _describe_data(training, tuning)
-            log.info("Training %s on %d utterances, tuning on %d, into %s", head, len(training), len(tuning), run.path)
-            torch.manual_seed(seed)
-            fit(Scorer(config.head, config.settings, recipes).to(torch_device), training, tuning, run, seed)
-    except Timeout:
-        raise InputError(f"Another process is training into {run.path}. Choose another --out.") from None
+        _train_into(run, cache, setup, torch_device, tensorboard)
+        if folds and not run.fold_count:
+            scores: dict[str, float] = {}
+            for number, fold in enumerate(fold_setups, start=1):
+                fold_run = Run(checked_folder(run.path / f"folds/{number}-of-{folds}", "config.json", "a run"))
+                _train_into(fold_run, cache, fold, torch_device, tensorboard)
+                scores |= _score_fold(fold_run, fold, torch_device)
+            run.write_missing("folds", Folds(folds, scores))
     except KeyboardInterrupt:
-        log.warning("Resume with: %s", run.resume_command())
+        if run.exists:
+            log.warning("Resume with: %s", run.resume_command(*(["--folds", folds] if folds else [])))
         raise
     return run
 
 
-def _describe_data(training: UtteranceDataset, tuning: UtteranceDataset) -> None:
+def _train_into(run: Run, cache: Cache, setup: Setup, device: torch.device, tensorboard: bool) -> None:
+    config = setup.config
+    with locked(run.path):
+        if run.exists:
+            _refuse_another_run(run, config)
+        with curves(run.path, tensorboard) as draw:
+
+            def on_epoch(history: list[Record]) -> None:
+                run.append_epochs(history)
+                draw(history)
+
+            if run.exists and run.weights.exists():
+                log.info("%s has already finished training", run.path)
+                draw(run.epochs)
+                return
+            run.start(config, setup.recipes, setup.seen)
+            protect(cache, run.path, list(setup.recipes.values()))
+            counts = len(setup.training), len(setup.tuning)
+            log.info("Training %s on %d utterances, tuning on %d, into %s", name_of(config.head), *counts, run.path)
+            torch.manual_seed(config.seed)
+            scorer = Scorer(config.head, config.settings, setup.recipes).to(device)
+            fit(scorer, setup.training, setup.tuning, run, config.seed, on_epoch)
+
+
+def _score_fold(run: Run, setup: Setup, device: torch.device) -> dict[str, float]:
+    """The probability of each labelled utterance in the groups that the run was trained without."""
+    scorer, cache = run.load().to(device), setup.training.cache
+    examples = select(cache, "train", labelled=True, unknown_speakers=True)
+    left_out = {*setup.training.skipped_clips}
+    examples = [e for e in examples if cache.clip(e.clip).group in setup.fold and e.clip not in left_out]
+    if not examples:
+        return {}
+    data = dataset_for(scorer.head.settings, cache, run.scoring_recipes, examples, setup.config.skip_incomplete)
+    scores = scorer.probabilities(scorer.logits(data).utterances)
+    return {example.id: score for example, score in zip(data.examples, scores.tolist(), strict=True)}
+
+
+def _describe_data(setup: Setup) -> None:
+    training, tuning = setup.training, setup.tuning
+    for sentence in setup.config.stand_ins.values():
+        log.warning("%s", sentence)
+    if warning := silent_wearer_warning(setup.settings, training.subset([*training.examples, *tuning.examples])):
+        log.warning("%s", warning)
     if not len(tuning):
         log.warning("No group can be held out for tuning: the last epoch is kept, and calibrated on train.")
     elif len({example.label for example in tuning.examples}) < 2:
@@ -148,11 +133,14 @@ def _new_folder(head: str) -> Path:
     raise AssertionError
 
 
-def _check_folder(run: Run, config: Config) -> None:
-    if run.exists:
-        stored, wanted = (msgspec.structs.asdict(each) | each.settings for each in (run.config, config))
-        names = [name for name in wanted if name not in ("cache", "settings", "given", "skip_incomplete")]
-        if differing := [name for name in names if stored.get(name) != wanted[name]]:
-            raise InputError(f"{run.path} holds a run with other {', '.join(differing)}. Choose another --out.")
-    elif run.path.exists() and (run.path.is_file() or any(not p.name.startswith(".") for p in run.path.iterdir())):
-        raise InputError(f"{run.path} exists and is not a run. Choose a new or empty folder for --out.")
+def _refuse_another_run(run: Run, wanted: Config) -> None:
+    """The cache and the head's file may have moved. All that decides the weights must be the same."""
+    stored = run.config
+    differing = [name for name in ("code", "version", "seed", "data") if getattr(stored, name) != getattr(wanted, name)]
+    if name_of(stored.head) != name_of(wanted.head):
+        differing = ["head"]
+    elif stored.code == wanted.code:
+        settings = HEADS.find(wanted.head).Settings.from_stored(stored.settings).model_dump(mode="json")
+        differing += [name for name, value in wanted.settings.items() if settings[name] != value]
+    if differing:
+        raise InputError(f"{run.path} holds a run with other {', '.join(differing)}. Choose another --out.")

@@ -1,5 +1,7 @@
 import shutil
+from collections import Counter
 
+import fabricated
 import numpy as np
 import pytest
 import torch
@@ -11,8 +13,8 @@ from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.dataset import Example, Item, collate
 from egocache.cache_schema.turns import Turns
 from egocache.heads.batching import in_memory
+from egocache.heads.builtin.social import Social
 from egocache.heads.runs.run import Run
-from egocache.heads.training import loop
 from egocache.heads.training.overconfidence import swap_shares
 from egocache.heads.training.train import set_up
 from egocache.heads.turn_taking import TurnTaking
@@ -51,12 +53,11 @@ def test_it_learns_from_turns_alone_and_says_so(answers):
 
 
 def test_final_epochs_train_on_the_tuning_split_too(answers, monkeypatch):
-    sizes, train_epoch = [], loop._train_epoch
-    monkeypatch.setattr(loop, "_train_epoch", lambda *given: sizes.append(len(given[2])) or train_epoch(*given))
+    rows, loss = [], Social.loss
+    monkeypatch.setattr(Social, "loss", lambda self, batch: rows.extend(batch.ids) or loss(self, batch))
     egocache.train_head("social", settings={"epochs": 1, "final_epochs": 2})
-    everything = len(egocache.open().dataset([], "train"))
-    assert sizes[0] < everything
-    assert sizes[1:] == [everything, everything]
+    setup = set_up("social", egocache.open(), {}, 0, False)
+    assert Counter(rows) == {e.id: 3 for e in setup.training.examples} | {e.id: 2 for e in setup.tuning.examples}
 
 
 def test_it_takes_the_streams_that_a_cache_has_and_can_do_without_them(learnable):
@@ -66,6 +67,18 @@ def test_it_takes_the_streams_that_a_cache_has_and_can_do_without_them(learnable
     assert 65 < egocache.evaluate("run", without=["gaze"]).map < val.map
     with pytest.raises(InputError, match="can do without are: audio, gaze"):
         egocache.evaluate("run", without=["text"])
+
+
+def test_it_says_when_clips_have_no_turn_by_the_wearer(answers, tmp_path, caplog):
+    egocache.train_head("social", settings={"epochs": 1, "final_epochs": 0})
+    assert "wearer" not in caplog.text
+    fabricated.build(
+        tmp_path / "silent", turns=[turn for turn in fabricated.TURNS if turn[0] != "me"], stages=["roberta"]
+    )
+    for head, settings in ("social", {"text": None}), ("sicnet", {"visual": False}):
+        caplog.clear()
+        egocache.train_head(head, settings=settings | {"epochs": 1}, cache=tmp_path / "silent/cache")
+        assert "reads the wearer's turns, and 3 of 3 clips have none: clip0" in caplog.text
 
 
 def test_turn_taking_measures_a_known_exchange():
@@ -79,11 +92,13 @@ def test_turn_taking_measures_a_known_exchange():
     assert (wearer[23:25].tolist(), other[23:25].tolist()) == ([0, 1], [1, 0])  # b spoke last; the wearer had the floor
 
 
-def test_features_that_memorised_their_training_rows_do_not_mislead_the_head(answers):
+@pytest.mark.parametrize("batch_size", [64, 1])
+def test_features_that_memorised_their_training_rows_do_not_mislead_the_head(answers, batch_size):
     tuning = set_up("social", egocache.open(), {}, 0, False).tuning.clips
     memorised = ",".join(sorted({f"c{index}" for index in range(5)} - set(tuning)))
     egocache.extract(stages=[HINT], settings={"hint.memorised": memorised})
     settings = {**QUICK, "lips": "hint", "epochs": 2, "final_epochs": 0, "modality_dropout": 0}
+    settings |= {"batch_size": 1, "epochs": 1, "learning_rate": 0.001} if batch_size == 1 else {}
     setup = set_up("social", egocache.open(), settings, 0, False)
     assert swap_shares(setup.training, setup.tuning)["lips"] > 0.7
     misled = egocache.train_head("social", settings=settings | {"swap_overconfident": False})

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from learnable import interrupt_in_round
 from support import CHEAP, CHEAP_INPUTS, TINY_WHISPER, run_cli, run_json
 
 import egocache
@@ -15,7 +16,7 @@ from egocache.heads.batching import bucket
 from egocache.heads.runs.run import Run
 from egocache.heads.runs.scorer import fit_platt
 from egocache.heads.scoring.metrics import mean_average_precision
-from egocache.heads.training import loop
+from egocache.heads.training import fitting
 from egocache.support.errors import InputError, NotExtractedError
 
 SMALL = {**CHEAP_INPUTS, "width": 16, "cross_layers": 1, "epochs": 3, "learning_rate": 0.01}
@@ -68,16 +69,8 @@ def test_a_seed_reproduces_a_run(learnable):
 
 
 def test_an_interrupted_run_resumes_exactly(learnable, monkeypatch):
-    train_epoch = loop._train_epoch
-
-    def interrupted(*arguments):
-        loss = train_epoch(*arguments)
-        if arguments[-1] == 2:
-            raise KeyboardInterrupt
-        return loss
-
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "_train_epoch", interrupted)
+        interrupt_in_round(patch, 1)
         with pytest.raises(KeyboardInterrupt):
             train(seed=3)
     with pytest.raises(InputError, match="has not finished") as error:
@@ -169,15 +162,6 @@ def test_the_adaptive_threshold_follows_equation_16_on_training_rows(learnable, 
     assert scorer.head.threshold.item() == pytest.approx(shares.mean() + 2 * shares.std())
 
 
-def test_a_run_is_not_scored_with_an_edited_head(learnable, tmp_path):
-    head = tmp_path / "mine.py"
-    head.write_text("from egocache.heads.builtin import egoadapt\nclass Mine(egoadapt.EgoAdapt): pass\n")
-    egocache.train_head(str(head), out="run", settings=SMALL | {"epochs": 1})
-    head.write_text(head.read_text().replace("pass", "forward = lambda self, batch: batch.labels"))
-    with pytest.raises(InputError, match=r"mine\.py has changed since"):
-        egocache.evaluate("run")
-
-
 def test_an_input_of_the_wrong_layout_is_refused(learnable):
     with pytest.raises(InputError, match=r"cannot be the 'audio'.*30 steps a second, and 50"):
         train(audio="colour")
@@ -214,7 +198,9 @@ def test_larger_pools_pad_less():
 
 
 def test_mixed_precision_is_for_training_alone(learnable, monkeypatch):
-    monkeypatch.setattr(loop, "training_dtype", lambda device, is_mixed: torch.bfloat16 if is_mixed else torch.float32)
+    monkeypatch.setattr(
+        fitting, "training_dtype", lambda device, is_mixed: torch.bfloat16 if is_mixed else torch.float32
+    )
     seen = set()
 
     def note(module, arguments, output):

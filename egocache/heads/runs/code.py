@@ -1,0 +1,108 @@
+"""Users' head and stage files, which a run keeps so that it works after a move, and runs only if they are trusted."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from egocache.cache_schema.recipe import Recipe
+from egocache.heads.head import HEADS
+from egocache.support.digests import digest_file, digest_json
+from egocache.support.errors import InputError
+from egocache.support.files import write_atomically
+from egocache.support.registry import CODE
+from egocache.support.terminal import log, some
+from egocache.support.trust import is_trusted
+
+HEAD_FOLDER = "code/head"
+
+
+def stage_folder(recipe: Recipe) -> str:
+    return f"code/{recipe.name}"
+
+
+def head_files(head: str) -> list[Path]:
+    """A head's own file, and then the other files outside egocache that it is made of. None for a built-in head."""
+    return list(HEADS.outside_code(HEADS.find(head)).values())
+
+
+def digest_of_head(head: str) -> str:
+    files = head_files(head)
+    return digest_json([digest_file(path) for path in files]) if files else ""
+
+
+def stage_files(recipe: Recipe) -> list[Path]:
+    """A user's stage file and the modules beside it that it imports, if they are still as they were at extraction."""
+    main = Path(recipe.locations[CODE])
+    digests = {main: recipe.files[CODE]}
+    for label, digest in recipe.files.items():
+        if label.startswith(f"{CODE} of "):
+            module = main.parent.joinpath(*label.removeprefix(f"{CODE} of ").split("."))
+            digests |= {path: digest for path in (module.with_suffix(".py"), module / "__init__.py") if path.is_file()}
+    if all(path.is_file() and digest_file(path) == digest for path, digest in digests.items()):
+        return list(digests)
+    log.warning("%s has moved or changed since %s was extracted, so the run cannot keep that code.", main, recipe.name)
+    return []
+
+
+def keep(files: list[Path], folder: Path) -> None:
+    """Copies the first file, and those of the rest that lie beside it. Installed packages are not copied."""
+    beside = [path for path in files if path.is_relative_to(files[0].parent)]
+    _write_missing(folder, {path.relative_to(files[0].parent): path.read_bytes() for path in beside})
+
+
+def runnable(run: Path, folder: str, original: Path, trust_code: bool) -> Path:
+    """A file that has the code which the run was made with, and that may be imported.
+
+    Args:
+        folder: where in the run the copy is kept. A run that has none may have the file anywhere inside it.
+        original: where the file was at training. A run can claim any place, so that alone proves nothing.
+    """
+    copies = [run / folder / original.name, *sorted(run.rglob("*.py"))]
+    copy = next((path for path in copies if path.name == original.name and path.is_file()), None)
+    if copy is None and not original.is_file():
+        raise InputError(
+            f"{run} needs {original}, which is no longer there. Copy that file, with the modules that it imports, "
+            f"into {run / folder}, and repeat the command with --trust-code."
+        )
+    if copy is None:
+        _require(trust_code or _is_users_own(original, run), run, [original])
+        return original
+
+    files = sorted(copy.parent.rglob("*.py"))
+    _require(trust_code or is_trusted(files), run, files)
+    contents = {path.relative_to(copy.parent): path.read_bytes() for path in files}
+    if _is_users_own(original, run) and _holds(original.parent, contents):
+        return original  # it may read other files that lie beside it
+    # Only the files that were checked are imported: compiled modules in the run's folder could hold anything.
+    private = user_cache_path("egocache") / "code" / digest_json([[str(n), c.hex()] for n, c in contents.items()])
+    _write_missing(private, contents)
+    return private / original.name
+
+
+def _require(may_run: bool, run: Path, files: Iterable[Path]) -> None:
+    if not may_run:
+        raise InputError(
+            f"{run} needs code that you have not run before: {some(list(map(str, files)))}. It can do anything that "
+            "you can. Read it, and if you trust it, repeat the command with --trust-code."
+        )
+
+
+def _is_users_own(file: Path, run: Path) -> bool:
+    """Whether it belongs to this user, and did not arrive inside the run."""
+    # A relative path, or one through /proc/self/cwd, could reach a file that was unpacked together with the run.
+    is_fixed = file.is_absolute() and {"proc", "fd"}.isdisjoint(file.parts)
+    is_outside = file.is_file() and not file.resolve().is_relative_to(run.resolve())
+    return is_fixed and is_outside and file.stat().st_uid == os.getuid()
+
+
+def _holds(folder: Path, contents: Mapping[Path, bytes]) -> bool:
+    return all((folder / name).is_file() and (folder / name).read_bytes() == each for name, each in contents.items())
+
+
+def _write_missing(folder: Path, contents: Mapping[Path, bytes]) -> None:
+    for name, content in contents.items():
+        if not (folder / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder / name, content)
