@@ -21,6 +21,7 @@ PACKAGED_SAMPLE = Path(__file__).resolve().parents[1] / "egocache" / "demo" / "s
 # Clips, and utterances by visible people in each.
 SPLIT_SIZES: dict[Split, tuple[int, int]] = {"train": (10, 12), "val": (4, 14)}
 
+NOTICE = "The sample is synthetic: its scores show that the pipeline works, and say nothing of Ego4D.\n"
 README = """\
 # Synthetic demo sample
 
@@ -92,6 +93,7 @@ def write_sample(folder: Path) -> None:
             print(f"{split} clip {len(videos)} of {clip_count}")
         annotations = json.dumps(ego4d.root_record(videos), separators=(",", ":"))
         (annotations_folder / f"av_{split}.json").write_text(annotations, encoding="utf-8")
+    (folder / "NOTICE.txt").write_text(NOTICE, encoding="utf-8")
     (folder / "README.md").write_text(README, encoding="utf-8")
 
 
