@@ -1,4 +1,4 @@
-"""A CSV file as spreadsheets save it.
+"""A table as spreadsheets save it: a CSV file, or a sheet of a workbook.
 
 Every such form gives the same rows as the clean file, or an `InputError` that names the row. Rows are
 numbered as a spreadsheet shows them: from 1, blank rows included, whatever line breaks their cells hold.
@@ -21,7 +21,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from egocache.pipeline.sources.spreadsheet_numbers import NumberReader
+from egocache.cache_schema.timing import LONGEST_CLIP_S, to_ms
+from egocache.pipeline.sources import workbook
+from egocache.pipeline.sources.cells import NumberReader, clock_seconds
 from egocache.support.errors import InputError
 from egocache.support.files import unguarded
 
@@ -34,7 +36,9 @@ class Columns(NamedTuple):
     required: tuple[str, ...]
     optional: Mapping[str, str]  # name -> what every row holds if the file lacks the column
     numeric: tuple[str, ...] = ()  # those of the required ones that are not text
+    times: tuple[str, ...] = ()  # those of the numeric ones that may hold clock times
     verbatim: tuple[str, ...] = ()  # file names, whose accents must stay encoded as they are
+    seldom_used: tuple[str, ...] = ()  # a column with a similar name, such as `annotator`, is probably unrelated
 
     @property
     def known(self) -> tuple[str, ...]:
@@ -47,11 +51,24 @@ class Sheet:
     rows: pd.DataFrame  # indexed by row number
 
     def reject(self, is_bad: "pd.Series[bool]", problem: Callable[["pd.Series[Any]"], str]) -> None:
-        """Raise for the first bad row, if there is one, with `problem(row)` as the cause and mend."""
+        """Raise for the first bad row, if there is one, with `problem(row)` as the cause and the fix."""
         if count := int(is_bad.sum()):
             first = self.rows[is_bad].iloc[0]
             others = f" {count} rows have this fault." if count > 1 else ""
             raise _row_error(self.path, first.name, problem(first) + others)
+
+    def milliseconds(self, column: str) -> "pd.Series[int]":
+        """A column of seconds, checked and rounded."""
+        times_s = self.rows[column]
+        self.reject(times_s < 0, lambda row: f"{column} is negative ({row[column]}). Count from the start of the clip.")
+        self.reject(
+            times_s > LONGEST_CLIP_S,
+            lambda row: (
+                f"{column} is {row[column]}, which is over {LONGEST_CLIP_S // 3600} hours and probably in "
+                "milliseconds. Give times in seconds."
+            ),
+        )
+        return times_s.map(to_ms)
 
     def merge_repeats(self, key: list[str], thing: str) -> int:
         """Keep one of each set of equal rows, and count the rest. Rows that share only `key` are an error."""
@@ -71,16 +88,25 @@ class Sheet:
         return repeats
 
 
-def read_sheet(path: Path, columns: Columns, dropped: Counter[str]) -> Sheet:
-    """Read the known columns, row by row, so that the file's text is never in memory whole."""
-    delimiter, header_row, header = _find_header(path, columns)
+def read_sheet(path: Path, columns: Columns, dropped: Counter[str], sheet_name: str = "") -> Sheet:
+    """Read the known columns, row by row, so that a CSV file's text is never in memory whole.
+
+    Of a workbook with several sheets, the one called `sheet_name` is read.
+    """
+    if path.suffix.lower() in workbook.SUFFIXES:
+        filled_rows: Iterable[tuple[int, list[str]]] = workbook.filled_rows(path, sheet_name)
+        candidates = [(",", row, cells) for row, cells in islice(filled_rows, HEADER_SEARCH_LINES)]
+        delimiter, header_row, header = _best_header(path, columns, candidates)
+    else:
+        delimiter, header_row, header = _best_header(path, columns, _header_candidates(path))
+        filled_rows = _filled_rows(path, delimiter)
     positions = _positions(path, header_row, header, columns)
     texts: dict[str, list[str]] = {name: [] for name in positions if name not in columns.numeric}
     numbers = {name: array("d") for name in columns.numeric}
     row_numbers = array("q")
     number_reader = NumberReader()
 
-    for row, cells in _filled_rows(path, delimiter):
+    for row, cells in filled_rows:
         if row < header_row and sum(bool(cell.strip()) for cell in cells) > MOST_CELLS_IN_A_TITLE:
             raise _row_error(path, row, f"data lies above the header. Move row {header_row} to the top.")
         if row <= header_row or cells == header:
@@ -98,17 +124,19 @@ def read_sheet(path: Path, columns: Columns, dropped: Counter[str]) -> Sheet:
         for name, values in numbers.items():
             cell = cells[positions[name]].strip()
             try:
-                values.append(number_reader.read(cell, row))
+                seconds = clock_seconds(cell) if ":" in cell and name in columns.times else None
+                values.append(number_reader.read(cell, row) if seconds is None else seconds)
             except ValueError:
-                problem = f"{name} is {repr(cell) if cell else 'empty'}. Write a plain number, such as 12.5."
+                example = "seconds, such as 62.5 or 00:01:02.500" if name in columns.times else "a number, such as 12.5"
+                problem = f"{name} is {repr(cell) if cell else 'empty'}. Write {example}."
                 raise _row_error(path, row, problem) from None
         row_numbers.append(row)
 
-    if doubt := number_reader.doubt(delimiter):
-        row, cell = doubt
+    if ambiguity := number_reader.ambiguity(delimiter):
+        row, cell = ambiguity
         problem = f"{cell!r} is ambiguous: its mark may be decimal or may group thousands."
-        mend = f"Write {cell}0 or {re.sub('[.,]', '', cell)}, and use one decimal mark throughout."
-        raise _row_error(path, row, f"{problem} {mend}")
+        fix = f"Write {cell}0 or {re.sub('[.,]', '', cell)}, and use one decimal mark throughout."
+        raise _row_error(path, row, f"{problem} {fix}")
     index = pd.Index(np.asarray(row_numbers))
     data: dict[str, Any] = dict(columns.optional)
     data |= {name: pd.Series(column, index, dtype=str) for name, column in texts.items()}
@@ -155,19 +183,26 @@ def _column_name(cell: str) -> str:
     return cell.strip().lower()
 
 
-def _find_header(path: Path, columns: Columns) -> tuple[str, int, list[str]]:
-    """The delimiter, row number and cells of the reading that names the most columns."""
+def _header_candidates(path: Path) -> list[tuple[str, int, list[str]]]:
+    """The delimiter, row number and cells of each of the top rows, split by each delimiter."""
     top = list(islice(_lines(path), HEADER_SEARCH_LINES))
-    readings: list[tuple[str, int, list[str]]] = []
+    candidates = []
     for delimiter in DELIMITERS:
-        # A wrong delimiter makes sound quotes look broken. The real reading reports those that are.
+        # A wrong delimiter makes good quotes look broken. The real reading reports those that are.
         with suppress(csv.Error):
             for row, cells in enumerate(csv.reader(top, delimiter=delimiter, skipinitialspace=True), 1):
                 if _is_filled(cells):
-                    readings.append((delimiter, row, cells))
-    if not readings:
+                    candidates.append((delimiter, row, cells))
+    return candidates
+
+
+def _best_header(
+    path: Path, columns: Columns, candidates: list[tuple[str, int, list[str]]]
+) -> tuple[str, int, list[str]]:
+    """The candidate that names the most columns."""
+    if not candidates:
         raise InputError(f"{path} has no header. Its first row must name the columns {_listed(columns.required)}.")
-    return max(readings, key=lambda reading: len({*map(_column_name, reading[2])} & {*columns.known}))
+    return max(candidates, key=lambda candidate: len({*map(_column_name, candidate[2])} & {*columns.known}))
 
 
 def _positions(path: Path, row: int, header: list[str], columns: Columns) -> dict[str, int]:
@@ -178,8 +213,8 @@ def _positions(path: Path, row: int, header: list[str], columns: Columns) -> dic
             raise _row_error(path, row, f"two columns are named {name!r}. Remove or rename one.")
         if name in names:
             continue
-        if near_miss := _near_miss(name, unknown):
-            otherwise = f", or add an empty column {name!r} if it is unrelated" * (name in columns.optional)
+        if near_miss := _near_miss(name, unknown, name in columns.seldom_used):
+            otherwise = f", or add an empty column {name!r} if it is unrelated" if name in columns.optional else ""
             problem = f"there is a column {near_miss!r} but no {name!r}. Rename it{otherwise}."
             raise _row_error(path, row, problem)
         if name in columns.required:
@@ -188,11 +223,12 @@ def _positions(path: Path, row: int, header: list[str], columns: Columns) -> dic
     return {name: names.index(name) for name in columns.known if name in names}
 
 
-def _near_miss(name: str, others: Sequence[str]) -> str | None:
-    """A name that is probably `name` mistyped ("lable") or embellished ("media_path")."""
-    mistyped = difflib.get_close_matches(name, others, cutoff=0.75)
-    embellished = [other for other in others if name in re.split(r"[\W_]+", other)]
-    return next(iter(mistyped + embellished), None)
+def _near_miss(name: str, others: Sequence[str], is_seldom_used: bool) -> str | None:
+    """A name that is probably `name` mistyped ("lable") or with a word added ("media_path")."""
+    similar = difflib.get_close_matches(name, others, cutoff=0.88 if is_seldom_used else 0.75)
+    if not is_seldom_used:
+        similar += [other for other in others if name in re.split(r"[\W_]+", other)]
+    return next(iter(similar), None)
 
 
 def _listed(names: Iterable[str]) -> str:

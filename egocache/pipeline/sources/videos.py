@@ -1,80 +1,152 @@
-"""Plain videos: each file is a clip whose faces and speech are left to detection."""
+"""Plain videos: each file is a clip. What no annotation file beside it gives is left to detection."""
 
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from egocache.cache_schema.annotations import UNKNOWN_SPEAKER
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import LONGEST_CLIP_S
-from egocache.pipeline.sources.base import WEARER, SourceClip
-from egocache.support.digests import digest_json, visible_files
+from egocache.pipeline.media.container import open_media
+from egocache.pipeline.sources import annotation_files, checks, folders
+from egocache.pipeline.sources.annotation_files import Sidecars
+from egocache.pipeline.sources.base import WEARER, Reading, SourceClip
+from egocache.pipeline.sources.folders import SOUND_SUFFIXES as SOUND_SUFFIXES
+from egocache.pipeline.sources.folders import VIDEO_SUFFIXES as VIDEO_SUFFIXES
+from egocache.support.digests import digest_json
 from egocache.support.errors import InputError, MediaError
-from egocache.support.terminal import log
+from egocache.support.recordings.survey import Survey, survey
+from egocache.support.terminal import log, progress
 
-VIDEO_SUFFIXES = {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"}
-VIDEO_SUFFIXES |= {".ogv", ".ts", ".webm", ".wmv"}
-SOUND_SUFFIXES = {".aac", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".wav"}
 RENDERED = "Annotated by egocache"  # the comment in a video that `predict` drew on
 
 
-def find(path: Path, dropped: Counter[str]) -> list[Path]:
-    """The file, or the videos below a folder (its sound files if it has none).
+def read_videos(
+    path: Path, *, box_only: bool = False, rotation_deg: int = 0, needs_speakers: bool = False
+) -> Reading | None:
+    """A clip for the file, or for each video below the folder (each sound file if it has no video). None if none.
 
-    A folder's damaged files are left out. So are renderings, which would bring the same speech in under a new digest.
+    An annotation file stands for the recording that it is named after. With `needs_speakers`, annotations that do
+    not say who speaks give way to detection.
     """
-    if not path.is_dir():
-        is_media = path.is_file() and path.suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES
-        return [_checked(path)] if is_media else []
-    files = visible_files(path)
-    videos, sounds = ([f for f in files if f.suffix.lower() in kind] for kind in (VIDEO_SUFFIXES, SOUND_SUFFIXES))
-    found, errors = [], []
-    for file in videos or sounds:
-        try:
-            found.append(_checked(file))
-        except InputError as error:
-            errors.append(error)
-    if errors and not found:
-        raise errors[0]
-    for problem in errors:
-        log.warning("Left out: %s", problem)
-    own = [file for file in found if not is_rendering(file)]
-    dropped.update({"files that cannot be used": len(errors), "sound files beside videos": len(videos and sounds)})
-    dropped["videos that predict rendered"] += len(found) - len(own)
-    return own
+    path, sidecars, dropped = path.absolute(), Sidecars(), Counter[str]()
+    files = list(folders.files_below(path)) if path.is_dir() else _named_recordings(path, sidecars)
+    recordings = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
+    recordings = recordings or [file for file in files if file.suffix.lower() in SOUND_SUFFIXES]
+    if not recordings:
+        return None
+    surveys, unusable = _usable(recordings)
+    # A rendering would bring the same speech in again, under a new digest.
+    renderings = [file for file in surveys if path.is_dir() and is_rendering(file)]
+    surveys = {file: found for file, found in surveys.items() if file not in renderings}
+    _refuse_separate_sound(surveys, [file for file in files if file.suffix.lower() in SOUND_SUFFIXES])
+
+    clips, used = [], [*recordings]
+    for file in surveys:
+        # The id keeps the suffix, since a spreadsheet would turn a bare 0001 into a number.
+        name = unicodedata.normalize("NFC", file.name).strip()
+        media = Media(path=str(file.resolve()), box_only=box_only, rotation_deg=rotation_deg)
+        beside = sidecars.of(file)
+        clip = SourceClip(name, "", name, WEARER, media, [], detectable=("faces", "spans"))
+        clip = replace(clip, depends_on=[*beside, *sidecars.patterns(file)])
+        clips.append(_annotated(clip, file, beside, needs_speakers, dropped))
+        used += beside
+    left_out = folders.left_out(files, used, videos="videos that are not read", sounds="sound files beside videos")
+    left_out |= {"files that cannot be used": unusable, "videos that predict rendered": renderings}
+    return Reading(path, clips, +dropped, left_out={reason: own for reason, own in left_out.items() if own})
 
 
 def is_rendering(path: Path) -> bool:
-    from egocache.pipeline.media.container import open_media
-
     with suppress(MediaError), open_media(Media(path=str(path))) as container:
         return container.metadata.get("comment") == RENDERED
     return False
-
-
-def _checked(path: Path) -> Path:
-    from egocache.pipeline.media.container import stated_duration_s  # other sources do without PyAV
-
-    try:
-        str(path.resolve()).encode()
-        if stated_duration_s(Media(path=str(path))) > LONGEST_CLIP_S:
-            raise InputError(f"{path} is over {LONGEST_CLIP_S // 3600} hours long. Cut it into parts.")
-    except MediaError as error:
-        raise InputError(str(error)) from None
-    except UnicodeEncodeError:
-        raise InputError(f"The path {str(path)!a} is not UTF-8 text. Rename the file.") from None
-    return path.absolute()
-
-
-def read(path: Path, box_only: bool) -> SourceClip:
-    """Named after its file, suffix and all, since a spreadsheet would turn a bare `0001` into a number."""
-    name = unicodedata.normalize("NFC", path.name).strip()
-    media = Media(path=str(path.resolve()), box_only=box_only)
-    return SourceClip(name, "", name, WEARER, media, [], detectable=("faces", "spans"))
 
 
 def free_id(wanted: str, path: str, taken: Container[str]) -> str:
     """Files of one name in different folders are told apart by a digest of the path."""
     candidates = [wanted, *(f"{wanted}~{digest_json(path)[:length]}" for length in (4, 8, 32))]
     return next((candidate for candidate in candidates if candidate not in taken), candidates[-1])
+
+
+def _named_recordings(path: Path, sidecars: Sidecars) -> list[Path]:
+    if not annotation_files.is_annotation_file(path):
+        return [path]
+    siblings = [file for file in path.parent.iterdir() if file.suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES]
+    if annotated := [file for file in sorted(siblings) if path in sidecars.of(file)]:
+        return annotated
+    raise InputError(
+        f"{path} has no recording of the same name beside it. Give both one name, or pair them in clips.csv, "
+        "with the columns clip, media and annotations."
+    )
+
+
+def _usable(recordings: list[Path]) -> tuple[dict[Path, Survey], list[Path]]:
+    """What each good file holds, and the other files. It is an error if there is no good one."""
+    surveys, errors = {}, {}
+    with progress("Looking at recordings", len(recordings), "files") as advance:
+        for file in recordings:
+            try:
+                str(file.resolve()).encode()
+                if (found := survey(file)).duration_s > LONGEST_CLIP_S:
+                    errors[file] = f"{file} is over {LONGEST_CLIP_S // 3600} hours long. Cut it into parts."
+                else:
+                    surveys[file] = found
+            except MediaError as error:
+                errors[file] = str(error)
+            except UnicodeEncodeError:
+                errors[file] = f"The path {str(file)!a} is not UTF-8 text. Rename the file."
+            advance(1)
+    if not surveys:
+        raise InputError(errors[recordings[0]])
+    for cause in errors.values():
+        log.warning("Left out: %s", cause)
+    return surveys, list(errors)
+
+
+def _refuse_separate_sound(surveys: dict[Path, Survey], sound_files: list[Path]) -> None:
+    """Eye trackers and some cameras save a silent video and its sound apart. As two clips, each would be useless."""
+    sounds = defaultdict(list)
+    for file in [*sound_files, *(file for file, found in surveys.items() if not found.has_picture)]:
+        sounds[file.parent].append(file)
+    videos = {file: found for file, found in surveys.items() if found.has_picture}
+    folders_with_sound = {file.parent for file, found in videos.items() if found.sound_track_count}
+    for video in (file for file, found in videos.items() if not found.sound_track_count):
+        namesakes = [file for file in sounds[video.parent] if file.stem == video.stem]
+        if candidates := namesakes or ([] if video.parent in folders_with_sound else sounds[video.parent]):
+            raise InputError(
+                f"{video} has no sound, and {candidates[0].name} beside it has no picture. If they are one recording, "
+                f"pair them with the `audio` column of a clips.csv there (and `audio_offset`, if they start apart):\n"
+                f"clip,media,audio\n{video.stem},{video.name},{candidates[0].name}\n"
+                "If they are not, ingest the files by name."
+            )
+
+
+def _annotated(
+    clip: SourceClip, file: Path, beside: list[Path], needs_speakers: bool, dropped: Counter[str]
+) -> SourceClip:
+    """The clip with the utterances of the annotation files beside it, if they have any."""
+    utterances = annotation_files.read(beside, clip.id, file, "", dropped)
+    if not utterances or (needs_speakers and {span.speaker for span, _, _ in utterances} == {UNKNOWN_SPEAKER}):
+        return clip
+    wearer = annotation_files.wearer_among(utterances)
+    utterances = checks.without_wearers_labels(utterances, wearer, dropped)
+    split = "train" if any(utterance.label is not None for utterance in utterances) else ""
+    clip = replace(clip, split=split, wearer=wearer, utterances=utterances, detectable=("faces",))
+    checks.check_people([clip], beside[0])
+    checks.check_times(clip, beside)
+    return clip
+
+
+def find(path: Path, dropped: Counter[str]) -> list[Path]:
+    if not (reading := read_videos(path)):
+        return []
+    dropped.update({reason: len(files) for reason, files in reading.left_out.items()})
+    return [Path(clip.media.path) for clip in reading.clips if clip.media]
+
+
+def read(path: Path, box_only: bool) -> SourceClip:
+    name, media = unicodedata.normalize("NFC", path.name).strip(), Media(path=str(path.resolve()), box_only=box_only)
+    return SourceClip(name, "", name, WEARER, media, [], detectable=("faces", "spans"))

@@ -1,0 +1,96 @@
+"""Checks that a clip's annotations agree with each other and with its media. Each refuses a likely mistake by name.
+
+Ego4D's readers do not use them: its oddities are known, and are cleaned instead.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Utterance
+from egocache.cache_schema.clip import Media
+from egocache.pipeline.sources.base import SourceClip
+from egocache.support.errors import InputError, MediaError
+from egocache.support.recordings.survey import Survey, survey
+
+# Speech and boxes may run on after a recording stops, and those steps are masked. A wrong unit goes much further.
+_LATEST_START_S, _LATEST_END_S = 1, 30
+
+
+def refuse_case_twins(ids: Iterable[str], what: str, place: object) -> None:
+    """Spreadsheets capitalise what is typed, so ids that differ only in case may be one thing or two."""
+    first_spelling: dict[str, str] = {}
+    for name in sorted(set(ids)):
+        if (other := first_spelling.setdefault(name.casefold(), name)) != name:
+            raise InputError(
+                f"{place}: the {what} {other!r} and {name!r} differ only in case. Spell them alike if they are the "
+                "same, or else tell them apart by more than case."
+            )
+
+
+def check_people(clips: Iterable[SourceClip], place: object) -> None:
+    """Each person of a group must have one id, as a speaker, as the wearer and in the boxes."""
+    by_group: dict[str, set[str]] = {}
+    for clip in clips:
+        speakers = {utterance.span.speaker for utterance in clip.utterances}
+        named = {clip.wearer, *clip.faces.people, *clip.bodies.people} - {""}
+        refuse_case_twins(speakers | named, "people", f"{place}, clip {clip.id!r}")
+        by_group.setdefault(clip.group, set()).update(speakers | named)
+        unmatched = {_skeleton(speaker): speaker for speaker in sorted(speakers - named - {UNKNOWN_SPEAKER})}
+        for silent in sorted(named - speakers):
+            if speaker := unmatched.get(_skeleton(silent)):
+                role = "the wearer" if silent == clip.wearer else "the person with boxes"
+                raise InputError(
+                    f"{place}, clip {clip.id!r}: {role} {silent!r} never speaks, but {speaker!r} does. "
+                    "Spell them alike if they are one person, or else make the ids differ more."
+                )
+    for group, people in by_group.items():
+        refuse_case_twins(people, "people", f"{place}, group {group!r}")
+
+
+def _skeleton(name: str) -> str:
+    """What is left of an id without case, punctuation, or the zeros that spreadsheets add to and take from numbers."""
+    return re.sub(r"[.,]0+$|(?<!\d)0+(?=\d)|[\W_]", "", name.casefold()) or name
+
+
+def without_wearers_labels(utterances: list[Utterance], wearer: str, dropped: Counter[str]) -> list[Utterance]:
+    """The wearer's own speech is context only."""
+    labelled = {u for u in utterances if u.span.speaker == wearer and u.label is not None}
+    dropped["labels on the wearer's own speech, ignored"] += len(labelled)
+    return [u._replace(label=None) if u in labelled else u for u in utterances] if labelled else utterances
+
+
+def surveyed(media: Media | None) -> Survey | None:
+    """None where there is no file to check against. A file that cannot be read is reported when it is decoded."""
+    try:
+        return survey(Path(media.path)) if media and Path(media.path).is_file() else None
+    except MediaError:
+        return None
+
+
+def check_times(clip: SourceClip, speech_files: Sequence[Path], box_file: Path | None = None) -> None:
+    """Refuses annotations that lie past the end of the recording."""
+    if not (clip.media and (clip.utterances or len(clip.faces) or len(clip.bodies))):
+        return
+    lengths_s = []
+    for media in filter(None, (clip.media, clip.media.sound)):
+        if not ((found := surveyed(media)) and found.duration_s):
+            return
+        lengths_s.append(found.duration_s - media.offset_s)
+    length_s = max(lengths_s)
+    late = [
+        (speech_files, f"the utterance of {speaker!r} from {start_ms / 1000} to {end_ms / 1000} s")
+        for (speaker, start_ms, end_ms), _, _ in clip.utterances
+        if start_ms / 1000 > length_s + _LATEST_START_S or end_ms / 1000 > length_s + _LATEST_END_S
+    ]
+    for boxes in clip.faces, clip.bodies:
+        if box_file and (last_s := boxes.time_ms.max(initial=0) / 1000) > length_s + _LATEST_END_S:
+            late.append(([box_file], f"the box at {last_s} s"))
+    if late:
+        files, what = late[0]
+        raise InputError(
+            f"{' and '.join(map(str, files))}, clip {clip.id!r}: {what} lies past the end of {clip.media.path}, "
+            f"which lasts {length_s:.1f} s. Give times in seconds from the start of that file: not in milliseconds or "
+            "frames, and not by another clock. If the recording was cut short, remove what lies after its end."
+        )
