@@ -64,6 +64,14 @@ def sample_pictures(
                 return
 
 
+def quickest_frames(media: Media) -> list[int]:
+    """The frames that `pictures_at` reaches straight from a keyframe, rising. Empty if the file does not tell."""
+    if media.is_segment or not survey_of(media).has_picture:
+        return []
+    with ExitStack() as files:
+        return Player(media, files).quickest_frames()
+
+
 def transfer_of(media: Media) -> Transfer:
     """How the clip's pictures encode light, which `tone_mapped` needs to know."""
     picture = None if media.is_segment else survey_of(media).picture

@@ -88,10 +88,11 @@ class Timeline:
             self._shift_s[stream] = self._newest_shift_s
         self._latest_s[stream] = stored_s + self._shift_s[stream]
         self._end_s[stream] = self._latest_s[stream] + (packet.duration or 0) * tick_s
-        if ticks := round(self._shift_s[stream] / tick_s):
-            packet.dts = dts + ticks
-            if packet.pts is not None:
-                packet.pts += ticks
+        ticks = round(self._shift_s[stream] / tick_s)
+        packet.dts = dts + ticks
+        if packet.pts is not None:
+            is_from_next_part = abs(packet.pts - dts) * tick_s > self._longest_gap_s  # as FFmpeg's guess can be
+            packet.pts = ticks + (dts + (packet.duration or 0) if is_from_next_part else packet.pts)
 
     def _continues(self, stream: int, time_s: float, slack_s: float = _RESTART_S) -> bool:
         return self._latest_s[stream] - slack_s <= time_s <= self.end_s + self._longest_gap_s
