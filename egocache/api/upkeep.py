@@ -1,16 +1,27 @@
 """Looking after a cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, overload
 
 from egocache.api.opening import Location, cache_path, open
 from egocache.cache_schema.store import Store
 from egocache.cache_schema.upkeep import garbage, integrity
-from egocache.cache_schema.upkeep import status as reporting
+from egocache.cache_schema.upkeep.predictions import KeptPredictions, collect_predictions, kept_predictions
+from egocache.cache_schema.upkeep.status import Status
+from egocache.cache_schema.upkeep.status import status as status_of
 
 
-def status(cache: Location | None = None) -> reporting.Status:
-    """Coverage, size and settings of every recipe, and why any clip is not ready."""
-    return reporting.status(open(cache))
+@overload
+def status(cache: Location | None = None, *, predictions: Literal[False] = False) -> Status: ...
+@overload
+def status(cache: Location | None = None, *, predictions: bool) -> Status | KeptPredictions: ...
+def status(cache: Location | None = None, *, predictions: bool = False) -> Status | KeptPredictions:
+    """Coverage, size and settings of every recipe, why any clip is not ready, and which annotation files changed.
+
+    With `predictions`, list instead the videos whose boxes, words and features `predict` keeps for this user.
+    """
+    return kept_predictions() if predictions else status_of(open(cache))
 
 
 def use(recipe: str, cache: Location | None = None) -> None:
@@ -52,12 +63,21 @@ def gc(
     delete: bool = False,
     old_recipes: bool = False,
     forget_missing_runs: bool = False,
+    remove: Sequence[str] = (),
+    predictions: bool = False,
 ) -> garbage.GarbageReport:
     """List abandoned files and superseded entries and, with `delete`, remove them.
 
+    What cannot be made again, or may be wanted by another dataset or user, is spared unless `remove` names it.
+
     Args:
         old_recipes: also recipes that are not current and that no known run uses.
-        forget_missing_runs: stop protecting runs whose folders are no longer where they were trained.
+        forget_missing_runs: stop protecting your runs whose folders are no longer where they were trained.
+        remove: recipes (`stage@key`) to remove whole, and clips whose unused entries need not be spared.
+        predictions: work on what `predict` keeps, instead of a cache. `remove` then picks videos.
     """
-    store = Store(cache_path(cache))
-    return garbage.collect(store, remove=delete, old_recipes=old_recipes, forget_missing_runs=forget_missing_runs)
+    names = [remove] if isinstance(remove, str) else remove
+    if predictions:
+        return collect_predictions(delete, names)
+    options = {"remove": delete, "old_recipes": old_recipes, "forget_missing_runs": forget_missing_runs}
+    return garbage.collect(Store(cache_path(cache)), named=names, **options)

@@ -1,7 +1,8 @@
 """The catalog: clips, utterances and boxes. Each change is a new immutable snapshot."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from egocache.cache_schema.store import Store
 from egocache.cache_schema.watching import WatchedFiles
 from egocache.support.digests import digest_json
 from egocache.support.errors import DamagedError
+from egocache.support.terminal import progress
 
 _NO_LABEL = -1
 _COLUMNS = {
@@ -92,6 +94,23 @@ class Catalog:
     def _least_format(self) -> int:
         """A reader of format 1 would overlook these two facets, and serve the wrong entries."""
         return 2 if any({"picture", "sound"} & clip.facets.keys() for clip in self.clips.values()) else 1
+
+
+def refresh(clips: Sequence[Clip]) -> list[Clip]:
+    """The clips, with digests of their media as it is now. Only new and touched files are read."""
+    by_file: dict[str | None, list[Clip]] = {}
+    for clip in clips:
+        by_file.setdefault(clip.media.path if clip.media else None, []).append(clip)
+    refreshed: dict[tuple[str, str], Clip] = {}
+    pool = ThreadPoolExecutor(4)
+    try:
+        with progress("Reading media", len(by_file), "files") as advance:
+            for sharing in pool.map(lambda group: [clip.refreshed() for clip in group], by_file.values()):
+                refreshed |= {(clip.source, clip.id): clip for clip in sharing}
+                advance(1)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return [refreshed[clip.source, clip.id] for clip in clips]
 
 
 def record_media(store: Store, workspace: Path, refreshed: Mapping[str, Clip]) -> None:

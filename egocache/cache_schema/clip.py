@@ -1,14 +1,17 @@
 """The catalog's record of one clip, and the identity of its media."""
 
+import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import xxhash
+from msgspec.structs import replace
 
 from egocache.cache_schema.annotations import Boxes, Facet, Utterance
 from egocache.support.digests import digest_json, remembered_digest, stamp_of
+from egocache.support.errors import MediaError
 
 # They find boxes and utterances, so their entries have no rows for an utterance to be read by.
 DETECTION_STAGES = ("faces", "voice", "speakers", "speaker-faces")
@@ -36,12 +39,23 @@ class Media(msgspec.Struct, frozen=True, kw_only=True):
     examined: str = ""  # the digest of the file in which quirks were last looked for
 
     def refreshed(self) -> "Media":
-        """With the digests of the files as they are now. For a file that is out of reach, the last one stands."""
-        media = msgspec.structs.replace(self, sound=self.sound.refreshed()) if self.sound else self
+        """With the digests and quirks of the files as they are now. For one that is out of reach, the last stand."""
+        media = replace(self, sound=self.sound.refreshed()) if self.sound else self
         with suppress(OSError):
             if (stamp := stamp_of(Path(self.path))) != self.stamp:
-                return msgspec.structs.replace(media, digest=remembered_digest(Path(self.path)), stamp=stamp)
+                media = replace(media, digest=remembered_digest(Path(self.path)), stamp=stamp)
+            if media.examined != media.digest and not self.is_segment:
+                from egocache.support.recordings.survey import survey  # imports PyAV, which most readers never need
+
+                media = replace(media, examined=media.digest)
+                with suppress(MediaError):  # extraction will report it
+                    found = survey(Path(self.path))
+                    media = replace(media, picture_quirks=found.picture_quirks, sound_quirks=found.sound_quirks)
         return media
+
+    @property
+    def is_within_reach(self) -> bool:
+        return os.access(self.path, os.R_OK) and (self.sound is None or self.sound.is_within_reach)
 
     @property
     def is_whole_file(self) -> bool:
@@ -55,7 +69,7 @@ class Media(msgspec.Struct, frozen=True, kw_only=True):
         facets: dict[Facet, str] = {"media": self.identity, "framing": f"{self.box_frame_width} {self.box_only}"}
         if self.rotation_deg or self.picture_quirks:
             facets["picture"] = digest_json([self.rotation_deg, self.picture_quirks])
-        sound = [self.sound and self.sound.identity, self.sound_tracks, self.sound_quirks]
+        sound = [self.sound and self.sound.identity, self.sound_tracks, (self.sound or self).sound_quirks]
         if any(sound):
             facets["sound"] = digest_json(sound)
         return facets
@@ -78,6 +92,11 @@ class Clip(msgspec.Struct, frozen=True, kw_only=True):
     detected: dict[Facet, str] = {}  # annotations that a stage found, and the key of its entry
     detected_in: str = ""  # the identity of the media that they were found in
     notice: str = ""  # what must be said beside any result from it, such as that it is synthetic
+
+    @property
+    def is_plain_video(self) -> bool:
+        """Whether it was ingested as a file of its own, and not as part of a dataset."""
+        return self.media is not None and self.source == self.media.path
 
     @property
     def has_stale_detections(self) -> bool:
@@ -104,10 +123,10 @@ class Clip(msgspec.Struct, frozen=True, kw_only=True):
         """With these facets taken from `digests`. Text goes with its spans."""
         taken = {f: digest for f, digest in digests.items() if ("spans" if f == "text" else f) in facets}
         media = self._media_identity if detected else ""
-        return msgspec.structs.replace(self, annotations=self.annotations | taken, detected=detected, detected_in=media)
+        return replace(self, annotations=self.annotations | taken, detected=detected, detected_in=media)
 
     def refreshed(self) -> "Clip":
-        return msgspec.structs.replace(self, media=self.media and self.media.refreshed())
+        return replace(self, media=self.media and self.media.refreshed())
 
 
 def digest_annotations(utterances: list[Utterance], faces: Boxes, bodies: Boxes) -> dict[Facet, str]:

@@ -12,7 +12,7 @@ from egocache.cache_schema.entry import Entry
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.store import Store
 from egocache.cache_schema.views import Features
-from egocache.cache_schema.watching import ChangedFile, WatchedFiles
+from egocache.cache_schema.watching import ChangedFile, Listings, WatchedFiles, ingest_command
 from egocache.support.errors import DamagedError, InputError, NotExtractedError
 from egocache.support.settings import as_options, command, parse_assignments
 from egocache.support.terminal import log, some
@@ -27,7 +27,7 @@ class Reader:
         self.current = state.current
         self.stored_catalog = Catalog.read(self.store, state.catalog)  # even if the annotation files have changed
         self.watched: dict[str, WatchedFiles] = dict(self.stored_catalog.watched)
-        self._catalog_key = state.catalog
+        self.catalog_key = state.catalog
         self._recipes: dict[str, Recipe] = {}
         self._clips: dict[str, Clip] = {}
         self._entries: dict[tuple[str, str], Entry] = {}
@@ -43,20 +43,17 @@ class Reader:
 
     def changed_files(self) -> list[ChangedFile]:
         """The annotation files within reach that have changed, appeared or gone since they were ingested."""
-        listings: dict[str, list[str]] = {}
+        listings: Listings = {}
         return [change for watched in self.watched.values() for change in watched.changes(listings)]
 
     def refuse_changed_files(self) -> None:
         if changes := self.changed_files():
-            is_outdated = self.store.state().catalog != self._catalog_key
-            advice = "Open the cache again." if is_outdated else f"Run: {self.ingest_command(changes)}"
+            is_outdated = self.store.state().catalog != self.catalog_key
+            advice = "Open the cache again." if is_outdated else f"Run: {ingest_command(changes, self.store.root)}"
             raise InputError(
                 f"The annotations in {self.store.root} are out of date: "
                 f"{some([change.describe() for change in changes], shown=3)}. {advice}"
             )
-
-    def ingest_command(self, changes: Iterable[ChangedFile]) -> str:
-        return command("ingest", *dict.fromkeys(change.dataset for change in changes), "--cache", self.store.root)
 
     @property
     def stages(self) -> list[str]:

@@ -3,10 +3,12 @@
 A check costs one `stat` for each file. Only a file whose size or times differ is read, so touching one is no change.
 """
 
+import math
 import os
 import re
+import time
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -16,6 +18,10 @@ from typing import Literal, NamedTuple, Self
 import msgspec
 
 from egocache.support.digests import remembered_digest, stamp_of
+from egocache.support.errors import InputError
+from egocache.support.settings import command
+
+Listings = dict[str, list[str]]  # the names in each folder, kept between calls as many videos can share a folder
 
 
 class FilePattern(NamedTuple):
@@ -35,6 +41,11 @@ class ChangedFile:
         return f"{self.path} has {self.change}"
 
 
+def ingest_command(changes: Iterable[ChangedFile], cache: str | Path) -> str:
+    """The command that takes these changes in."""
+    return command("ingest", *dict.fromkeys(change.dataset for change in changes), "--cache", cache)
+
+
 class WatchedFiles(msgspec.Struct, frozen=True):
     """One dataset's annotation files, as they were when it was ingested."""
 
@@ -44,21 +55,26 @@ class WatchedFiles(msgspec.Struct, frozen=True):
     found: dict[str, tuple[str, str]]  # the stamp and digest of each that was present
 
     @classmethod
-    def of(cls, dataset: Path, watched: Iterable[Path | FilePattern]) -> Self:
-        paths, patterns = set(), set()
-        for item in watched:
-            if isinstance(item, FilePattern):
-                patterns.add((str(item.folder.absolute()), item.name))
-            else:
-                paths.add(str(item.absolute()))
+    def of(
+        cls,
+        dataset: Path,
+        watched: Collection[Path | FilePattern],
+        read_since_ns: float = math.inf,
+        listings: Listings | None = None,
+    ) -> Self:
+        """Refuses a file that was saved since `read_since_ns`, as its earlier content may be what was read."""
+        paths = {str(item.absolute()) for item in watched if isinstance(item, Path)}
+        patterns = {(str(item.folder.absolute()), item.name) for item in watched if isinstance(item, FilePattern)}
         record = cls(str(dataset), sorted(paths), sorted(patterns), {})
-        for path in record._present({}):
+        for path in map(Path, record._present(listings)):
             with suppress(OSError):
-                record.found[path] = stamp_of(Path(path)), remembered_digest(Path(path))
+                record.found[str(path)] = stamp_of(path), remembered_digest(path)
+                if read_since_ns < path.stat().st_mtime_ns <= time.time_ns():
+                    raise InputError(f"{path} changed while it was being read. Run the same command again.")
         return record
 
-    def changes(self, listings: dict[str, list[str]]) -> list[ChangedFile]:
-        """None if the dataset is out of reach. `listings` keeps folders' names, as many videos can share a folder."""
+    def changes(self, listings: Listings | None = None) -> list[ChangedFile]:
+        """There are none if the dataset is out of reach: moved, deleted, or on a disk that is not there."""
         present = self._present(listings)
         if not (os.path.isfile(self.dataset) or (present and os.path.isdir(self.dataset))):  # noqa: PTH112, PTH113
             return []
@@ -70,7 +86,8 @@ class WatchedFiles(msgspec.Struct, frozen=True):
                     changes.append(ChangedFile(path, "changed" if path in self.found else "appeared", self.dataset))
         return sorted(changes, key=lambda change: change.path)
 
-    def _present(self, listings: dict[str, list[str]]) -> set[str]:
+    def _present(self, listings: Listings | None) -> set[str]:
+        listings = {} if listings is None else listings
         present = set(filter(os.path.exists, self.paths))
         for folder, pattern in self.patterns:
             if folder not in listings:

@@ -1,6 +1,8 @@
 """Content digests: 128-bit XXH3 in hex. Stored keys depend on these, so their results never change."""
 
 import json
+import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,11 +30,19 @@ def digest_file(path: Path) -> str:
 
 def visible_files(folder: Path) -> list[Path]:
     """Every file below a folder, in a fixed order, without hidden ones such as `.DS_Store`."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    return [Path(file.path) for file in _visible_entries(folder)]
+
+
+def _visible_entries(folder: str | Path) -> Iterator[os.DirEntry[str]]:
+    """Several times as fast as `rglob`, which counts for Ego4D's folders of small files."""
+    entries = []
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        entries = sorted((e for e in os.scandir(folder) if not e.name.startswith(".")), key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            yield from _visible_entries(entry.path)
+        elif entry.is_file():
+            yield entry
 
 
 def digest_path(path: Path) -> str:
@@ -44,7 +54,7 @@ def digest_path(path: Path) -> str:
 
 def stamp_of(path: Path) -> str:
     """Changes whenever a file, or a file in a folder, may have. It costs no reading."""
-    files = visible_files(path) if path.is_dir() else [path]
+    files = _visible_entries(path) if path.is_dir() else [path]
     statuses = [(file.name, file.stat()) for file in files]
     return digest_json([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses])
 

@@ -18,7 +18,7 @@ class Damage:
     what: str  # a stage, "catalog" or "boxes"
     clip: str  # empty if no clip uses it now
     cause: str
-    mend: str
+    mend: str  # the command that repairs it
 
 
 def find_damage(store: Store) -> tuple[int, list[Damage]]:
@@ -26,41 +26,42 @@ def find_damage(store: Store) -> tuple[int, list[Damage]]:
     damage: list[Damage] = []
     ingest_again = command("ingest", "DATA", "--cache", store.root)
     key = store.state().catalog
-    try:
+    clips = []
+    with suppress(DamagedError):  # it is checked and named below
         clips = list(Catalog.read(store, key).clips.values())
-    except DamagedError as error:
-        clips = []
-        damage.append(Damage(str(store.catalogs / str(key)), "catalog", "", str(error), ingest_again))
 
-    # Each group to check, with what it is, whose it is, and how to mend it.
-    groups = {
+    # Each group to check, with what it is, whose it is, and the command that repairs it.
+    groups = {store.catalogs / key: ("catalog", "", ingest_again)} if key else {}
+    if key and (store.spare_catalogs / key).exists():
+        groups[store.spare_catalogs / key] = "spare catalog", "", ingest_again
+    groups |= {
         store.boxes / digest: ("boxes", clip.id, ingest_again)
         for clip in clips
         for digest in (clip.annotations["faces"], clip.annotations["bodies"])
         if digest
     }
+    unused = command("gc", "--delete", "--cache", store.root)
     for folder in store.recipe_paths():
         stage, owners = folder.parent.name, {}
-        mend = command("extract", "--stage", f"{stage}@{folder.name[:8]}", "--cache", store.root)
+        repair = command("extract", "--stage", f"{stage}@{folder.name[:8]}", "--cache", store.root)
         try:
             recipe = store.read_recipe(folder)
             owners = {recipe.entry_key(clip.facets): clip.id for clip in clips}
         except DamagedError as error:
             damage.append(Damage(str(folder), stage, "", str(error), "Repeat the extract command that made it"))
         for path in subgroups(folder):
-            unused = command("gc", "--delete", "--cache", store.root)
-            groups[path] = stage, owners.get(path.name, ""), mend if path.name in owners else unused
+            groups[path] = stage, owners.get(path.name, ""), repair if path.name in owners else unused
 
     with progress("Verifying", len(groups), "entries") as advance:
-        for path, (what, clip_id, mend) in groups.items():
+        for path, (what, clip_id, repair) in groups.items():
             try:
-                SealedGroup(path).check()
+                SealedGroup.checked(path)
             except DamagedError as error:
-                damage.append(Damage(str(path), what, clip_id, str(error), mend))
+                damage.append(Damage(str(path), what, clip_id, str(error), repair))
                 if store.features in path.parents:
                     mark_damaged(store, path, clip_id, str(error))
             advance(1)
-    return len(groups) + 1, damage
+    return len(groups), damage
 
 
 def mark_damaged(store: Store, entry: Path, clip_id: str, cause: str) -> None:

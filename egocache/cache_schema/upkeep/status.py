@@ -6,9 +6,12 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.coverage import Condition, coverage
+from egocache.cache_schema.reader import Reader
 from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.store import subgroups
+from egocache.cache_schema.upkeep.predictions import predictions_root
+from egocache.cache_schema.watching import ChangedFile, ingest_command
 from egocache.support.settings import command
 from egocache.support.terminal import log, some, table
 
@@ -50,11 +53,21 @@ class Status:
     utterances: int
     labelled: dict[str, int]  # by split
     recipes: list[RecipeStatus]
+    notices: list[str]  # such as that the data is synthetic
+    changed_files: list[ChangedFile]  # annotation files that differ from what was ingested
+    predicted_videos: int  # how many caches `predict` keeps for this user
 
     def describe(self) -> str:
-        dataset = f"{self.cache}: {describe_dataset(self.clips, self.utterances, self.labelled)}"
-        if not self.recipes:
-            return f"{dataset}\nNo features yet. See: egocache extract --help"
+        lines = [f"{self.cache}: {describe_dataset(self.clips, self.utterances, self.labelled)}", *self.notices]
+        lines += self._describe_recipes() if self.recipes else ["No features yet. See: egocache extract --help"]
+        if self.changed_files:
+            lines += [f"Out of date: {change.describe()}." for change in self.changed_files]
+            lines.append(f"To take that in, run: {ingest_command(self.changed_files, self.cache)}")
+        if self.predicted_videos:
+            lines.append(f"`predict` keeps {self.predicted_videos:,} caches too. See: egocache status --predictions")
+        return "\n".join(lines)
+
+    def _describe_recipes(self) -> list[str]:
         rows = [
             (
                 ("* " if r.current else "  ") + r.recipe,
@@ -65,13 +78,11 @@ class Status:
             )
             for r in self.recipes
         ]
-        lines = [
-            dataset,
+        return [
             table(("Recipe", "Clips", "Size", "Masked", "Settings"), rows),
             "* is what readers get. To choose another: egocache use STAGE@KEY",
             *(remark for recipe in self.recipes for remark in recipe.remarks()),
         ]
-        return "\n".join(lines)
 
 
 def describe_dataset(clips: int, utterances: int, labelled: dict[str, int]) -> str:
@@ -79,7 +90,7 @@ def describe_dataset(clips: int, utterances: int, labelled: dict[str, int]) -> s
     return f"{clips:,} clips and {utterances:,} utterances (labelled: {splits or 'none'})"
 
 
-def status(cache: Cache) -> Status:
+def status(cache: Reader) -> Status:
     catalog = cache.stored_catalog
     labelled = Counter(
         clip.split for clip in catalog.clips.values() for u in catalog.utterances[clip.id] if u.label is not None
@@ -88,17 +99,20 @@ def status(cache: Cache) -> Status:
     if len(readable) < len(cache.store.recipe_paths()):
         log.warning("A damaged recipe is left out. See: %s", command("verify", "--cache", cache.store.root))
     current = {recipe.stage: recipe for recipe in readable if cache.current.get(recipe.stage) == recipe.key}
-    recipes = [_status_of(cache, recipe, current.get(recipe.stage, recipe)) for recipe in readable]
+    recipes = [_recipe_status(cache, recipe, current.get(recipe.stage, recipe)) for recipe in readable]
     return Status(
         cache=str(cache.store.root),
         clips=len(catalog.clips),
         utterances=sum(map(len, catalog.utterances.values())),
         labelled=dict(labelled),
         recipes=sorted(recipes, key=lambda recipe: (recipe.stage, not recipe.current)),
+        notices=catalog.notices,
+        changed_files=cache.changed_files(),
+        predicted_videos=len(subgroups(predictions_root())),
     )
 
 
-def _status_of(cache: Cache, recipe: Recipe, current: Recipe) -> RecipeStatus:
+def _recipe_status(cache: Reader, recipe: Recipe, current: Recipe) -> RecipeStatus:
     standings = coverage(cache.store, recipe, map(cache.clip, cache.stored_catalog.clips))
     if recipe.is_detection:  # it runs only where annotations are lacking
         standings = {

@@ -1,6 +1,6 @@
 """Turns a clip of Ego4D's annotations into a `SourceClip`, whichever layout it was read from.
 
-Known faults of the released files are mended or dropped, and counted.
+Known faults of the released files are corrected or dropped, and counted.
 """
 
 from collections import Counter, defaultdict

@@ -44,4 +44,8 @@ def read(path: Path) -> Reading:
         for test_video in schema.load(file, schema.Unannotated).videos:
             dropped[TEST_CLIPS] += len(test_video.clips)
     occurred = +dropped  # without the reasons whose count is 0
-    return Reading(download.root, [clips[uid] for uid in sorted(clips)], occurred, partial_download=True)
+    files = [download.annotations / f"av_{split}.json" for split in ("train", "val")]
+    if any(clip.media and clip.media.box_frame_width for clip in clips.values()):
+        files.append(download.root / "ego4d.json")
+    ordered = [clips[uid] for uid in sorted(clips)]
+    return Reading(download.root, ordered, occurred, partial_download=True, depends_on=[*files])

@@ -13,6 +13,7 @@ import msgspec
 
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import LONGEST_CLIP_S
+from egocache.cache_schema.watching import FilePattern
 from egocache.pipeline.sources.base import Reading
 from egocache.pipeline.sources.ego4d import schema
 from egocache.pipeline.sources.ego4d.cleaning import TEST_CLIPS, clean
@@ -75,7 +76,14 @@ def read(path: Path) -> Reading:
     for uid, origin in sorted(_origins(root / "json", labelled).items()):
         media = Media(path=str(root / "videos" / f"{uid}.mp4"), from_first_frame=True, box_only=True)
         clips.append(clean(_clip(root, uid, origin.frame_count, dropped), splits[uid], origin.group, media, dropped))
-    return Reading(root, clips, +dropped, partial_download=True)  # "+" removes the reasons whose count is 0
+    files: list[Path | FilePattern] = [
+        *(root / "split" / name for names in SPLIT_LISTS.values() for name in names),
+        *(root / "result_TTM" / f"{uid}.json" for uid in labelled),
+        *(root / "json_original" / uid for uid in labelled),
+        FilePattern(root / "json", "av*.json"),
+    ]
+    occurred = +dropped  # without the reasons whose count is 0
+    return Reading(root, clips, occurred, partial_download=True, depends_on=files)
 
 
 def _splits(folder: Path) -> dict[str, str]:
@@ -142,7 +150,7 @@ def _json_files(folder: Path) -> list[Path]:
 
 def _rows(file: Path, layout: type[Row], dropped: Counter[str]) -> list[Row]:
     """The rows of each distinct JSON document in a file. The scripts append one on every run."""
-    with schema.explaining_faults(file, mend="Delete it, and run the baseline's scripts again."):
+    with schema.explaining_faults(file, advice="Delete it, and run the baseline's scripts again."):
         # Rows hold no lists, so "][" occurs only between documents.
         documents = [text.strip() for text in re.sub(rb"\]\s*\[", b"]\0[", file.read_bytes()).split(b"\0")]
         distinct = dict.fromkeys(documents)

@@ -125,19 +125,19 @@ class SegmentInfo(Struct):
     frame_list: set[int]
 
 
-def load(path: Path, layout: type[File], mend: str = "Download it again with the `ego4d` command.") -> File:
-    with explaining_faults(path, mend):
+def load(path: Path, layout: type[File], advice: str = "Download it again with the `ego4d` command.") -> File:
+    with explaining_faults(path, advice):
         return msgspec.json.decode(path.read_bytes(), type=layout)
 
 
 @contextmanager
-def explaining_faults(path: Path, mend: str) -> Iterator[None]:
+def explaining_faults(path: Path, advice: str) -> Iterator[None]:
     """Turns a failure to read or decode the file into an `InputError`."""
     try:
         yield
     except msgspec.ValidationError as error:
-        raise InputError(f"{path} does not follow Ego4D's schema: {error}. {mend}") from error
+        raise InputError(f"{path} does not follow Ego4D's schema: {error}. {advice}") from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is cut short or is not UTF-8 JSON: {error}. {mend}") from error
+        raise InputError(f"{path} is cut short or is not UTF-8 JSON: {error}. {advice}") from error
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error

@@ -6,6 +6,7 @@ image, so a download that is visibly incomplete is an `InputError`, never a smal
 
 import os
 import re
+import shlex
 from collections import Counter
 from itertools import product
 from pathlib import Path
@@ -24,8 +25,12 @@ from egocache.support.terminal import some
 SPEAKER = "1"
 WHOLE_CROP_XYWH = (0, 0, 224, 224)
 FOLDER_NAMES = ("social_test", "final_test_data")
-ARCHIVE_SUFFIXES = {".zip", ".tar", ".tgz", ".gz", ".7z"}
-MEND = "Unpack the test set again, or fetch it with `ego4d -o DIR --datasets social_test --version v1`."
+# By suffix, the command that unpacks an archive into a folder.
+UNPACKERS = dict.fromkeys((".tar", ".tgz", ".gz", ".bz2", ".xz"), "tar -xf {archive} -C {folder}") | {
+    ".zip": "unzip {archive} -d {folder}",
+    ".7z": "7z x {archive} -o{folder}",
+}
+ADVICE = "Unpack the test set again, or fetch it with `ego4d -o DIR --datasets social_test --version v1`."
 
 _SEGMENT_ID = re.compile(r"[0-9a-f]{32}")
 _FACE_IMAGE = re.compile(r"(0|[1-9][0-9]*)\.jpg")
@@ -39,15 +44,35 @@ def recognises(path: Path) -> bool:
 def read(path: Path) -> Reading:
     root = _find_root(path)
     if root is None:
-        if archives := sorted(str(file) for file in path.glob("[!.]*") if file.suffix in ARCHIVE_SUFFIXES):
-            raise InputError(f"{path} has no segments, as it is still packed. Unpack {some(archives)} there.")
-        raise InputError(f"{path} has no segments, which are folders that hold audio/aud.wav. {MEND}")
+        if archives := packed_archives(path):
+            raise InputError(unpacking_advice(archives))
+        raise InputError(f"{path} has no segments, which are folders that hold audio/aud.wav. {ADVICE}")
 
     frames = {folder.name: _face_frames(folder) for folder in sorted(root.iterdir()) if _is_segment(folder)}
     for index in (root / "seg_info.json", root.parent / "seg_info.json"):
         if index.is_file():
             _check_complete(root, frames, index)
     return Reading(root, [_clip(root / segment, found) for segment, found in frames.items()], Counter())
+
+
+def packed_archives(path: Path) -> list[Path]:
+    """The test set's archives at or below `path`, if nothing has been unpacked from them."""
+    top = path.parent if path.suffix.lower() in UNPACKERS else path
+    folders = [top.joinpath(*parts) for parts in product((*VERSIONS, ""), (*FOLDER_NAMES, ""))]
+    files = {file for folder in folders if _has_own_name(folder) for file in folder.glob("[!.]*")}
+    archives = sorted(file for file in files if file.suffix.lower() in UNPACKERS)
+    return archives if archives and not _find_root(top) else []
+
+
+def unpacking_advice(archives: list[Path]) -> str:
+    commands = [
+        UNPACKERS[file.suffix.lower()].format(archive=shlex.quote(str(file)), folder=shlex.quote(str(file.parent)))
+        for file in map(Path.absolute, archives)
+    ]
+    return (
+        f"{archives[0].parent} has no segments, as Ego4D's test set is still packed. "
+        f"Unpack it with this command, and ingest again: {' && '.join(commands)}"
+    )
 
 
 def _has_own_name(folder: Path) -> bool:
@@ -79,20 +104,20 @@ def _face_frames(segment: Path) -> list[int]:
     except FileNotFoundError:
         return []
     except OSError as error:
-        raise InputError(f"{segment / 'face'} cannot be read: {error.strerror}. {MEND}") from error
+        raise InputError(f"{segment / 'face'} cannot be read: {error.strerror}. {ADVICE}") from error
     return sorted(int(image[1]) for name in names if (image := _FACE_IMAGE.fullmatch(name)))
 
 
 def _check_complete(root: Path, frames: dict[str, list[int]], index: Path) -> None:
     absent: list[str] = []
-    listed = schema.load(index, dict[str, schema.SegmentInfo], mend="Make it again, or remove it.")
+    listed = schema.load(index, dict[str, schema.SegmentInfo], advice="Make it again, or remove it.")
     for segment, info in sorted(listed.items()):
         if segment in frames:
             absent += [f"{segment}/face/{frame}.jpg" for frame in sorted(info.frame_list.difference(frames[segment]))]
         else:
             absent.append(segment)
     if absent:
-        raise InputError(f"{root} is incomplete: it lacks {some(absent)}, which {index} lists. {MEND}")
+        raise InputError(f"{root} is incomplete: it lacks {some(absent)}, which {index} lists. {ADVICE}")
 
 
 def _clip(segment: Path, frames: list[int]) -> SourceClip:
@@ -100,7 +125,7 @@ def _clip(segment: Path, frames: list[int]) -> SourceClip:
     faces_end_s = (frames[-1] + 1) / FRAME_RATE_HZ if frames else 0.0
     end_ms = to_ms(max(_duration_s(wav), faces_end_s))
     if end_ms == 0:
-        raise InputError(f"{wav} holds no sound, and its segment has no faces. {MEND}")
+        raise InputError(f"{wav} holds no sound, and its segment has no faces. {ADVICE}")
     return SourceClip(
         id=segment.name,
         split="test",
@@ -122,4 +147,4 @@ def _duration_s(wav: Path) -> float:
         with av.open(str(wav), format="wav", options={"probesize": "32", "max_probe_packets": "1"}) as file:
             return (file.duration or 0) / av.time_base
     except av.FFmpegError as error:
-        raise InputError(f"{wav} cannot be read as a wav file: {error.strerror}. {MEND}") from error
+        raise InputError(f"{wav} cannot be read as a wav file: {error.strerror}. {ADVICE}") from error
