@@ -74,6 +74,7 @@ class UtteranceStage(AudioStage):
     """
 
     Settings: ClassVar[type[Settings]] = Settings  # type: ignore[assignment]
+    reads: tuple[Facet, ...] = ("media", "spans")
     rate_hz = None
     unshared_settings = ()
     covers_wearer = True
