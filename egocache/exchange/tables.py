@@ -14,6 +14,7 @@ from egocache.cache_schema.catalog import read_boxes
 from egocache.cache_schema.clip import Clip
 from egocache.exchange.elan import elan_document
 from egocache.pipeline.sources.cells import transcript_check
+from egocache.pipeline.sources.finding import NOTICE_FILE
 from egocache.pipeline.sources.tables import TABLE_SUFFIXES, TABLES
 from egocache.support.digests import digest_json
 from egocache.support.errors import InputError
@@ -66,7 +67,7 @@ def export_tables(cache: Cache, out: Path, elan: bool = False) -> TablesExport:
     if not all(map(_awaits_faces_only, clips)):
         names.append("boxes.csv")
     if cache.catalog.notices:
-        names.append("NOTICE.txt")
+        names.append(NOTICE_FILE)
     outputs = _outputs(cache, out, [*names, "clips.csv"])
 
     for clip in clips if elan else []:
@@ -78,8 +79,8 @@ def export_tables(cache: Cache, out: Path, elan: bool = False) -> TablesExport:
     box_counts: list[int] = []
     if "boxes.csv" in outputs:
         outputs["boxes.csv"].write(csv_bytes(_BOX_HEADER, _box_rows(cache, clips, box_counts), _ENCODING))
-    if "NOTICE.txt" in outputs:
-        outputs["NOTICE.txt"].write("\n".join(cache.catalog.notices).encode())
+    if NOTICE_FILE in outputs:
+        outputs[NOTICE_FILE].write(" ".join(cache.catalog.notices).encode())
     # Last, so that an export that was interrupted cannot be ingested.
     outputs["clips.csv"].write(_clip_table([_clip_cells(cache, clip, documents.get(clip.id, "")) for clip in clips]))
     utterance_count = sum(len(cache.catalog.utterances[clip.id]) for clip in clips)

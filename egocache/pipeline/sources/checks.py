@@ -10,6 +10,7 @@ from pathlib import Path
 
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Utterance
 from egocache.cache_schema.clip import Media
+from egocache.cache_schema.leaks import folded
 from egocache.pipeline.sources.base import SourceClip
 from egocache.support.errors import InputError, MediaError
 from egocache.support.recordings.survey import Survey, survey
@@ -22,7 +23,7 @@ def refuse_case_twins(ids: Iterable[str], what: str, place: object) -> None:
     """Spreadsheets capitalise what is typed, so ids that differ only in case may be one thing or two."""
     first_spelling: dict[str, str] = {}
     for name in sorted(set(ids)):
-        if (other := first_spelling.setdefault(name.casefold(), name)) != name:
+        if (other := first_spelling.setdefault(folded(name), name)) != name:
             raise InputError(
                 f"{place}: the {what} {other!r} and {name!r} differ only in case. Spell them alike if they are the "
                 "same, or else tell them apart by more than case."
@@ -51,7 +52,7 @@ def check_people(clips: Iterable[SourceClip], place: object) -> None:
 
 def _skeleton(name: str) -> str:
     """What is left of an id without case, punctuation, or the zeros that spreadsheets add to and take from numbers."""
-    return re.sub(r"[.,]0+$|(?<!\d)0+(?=\d)|[\W_]", "", name.casefold()) or name
+    return re.sub(r"[.,]0+$|(?<!\d)0+(?=\d)|[\W_]", "", folded(name)) or name
 
 
 def without_wearers_labels(utterances: list[Utterance], wearer: str, dropped: Counter[str]) -> list[Utterance]:

@@ -71,5 +71,5 @@ def _names_speakers(table: Path) -> bool:
     """Whether its header is that of utterances, unlike a sensor's log or the table that `predict` writes."""
     with suppress(OSError), table.open("rb") as file:
         header = file.readline(4096).lower()
-        return b"speaker" in header and b"by_wearer" not in header
+        return (b"speaker" in header or b"begin time" in header) and b"by_wearer" not in header
     return False

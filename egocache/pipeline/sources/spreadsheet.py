@@ -94,7 +94,7 @@ def read_sheet(path: Path, columns: Columns, dropped: Counter[str], sheet_name: 
     Of a workbook with several sheets, the one called `sheet_name` is read.
     """
     if path.suffix.lower() in workbook.SUFFIXES:
-        filled_rows: Iterable[tuple[int, list[str]]] = workbook.filled_rows(path, sheet_name)
+        filled_rows: Iterable[tuple[int, list[str]]] = workbook.filled_rows(path, sheet_name, columns.required)
         candidates = [(",", row, cells) for row, cells in islice(filled_rows, HEADER_SEARCH_LINES)]
         delimiter, header_row, header = _best_header(path, columns, candidates)
     else:

@@ -19,7 +19,7 @@ from egocache.pipeline.sources.folders import VIDEO_SUFFIXES as VIDEO_SUFFIXES
 from egocache.support.digests import digest_json
 from egocache.support.errors import InputError, MediaError
 from egocache.support.recordings.survey import Survey, survey
-from egocache.support.terminal import log, progress
+from egocache.support.terminal import log, progress, some
 
 RENDERED = "Annotated by egocache"  # the comment in a video that `predict` drew on
 
@@ -37,6 +37,8 @@ def read_videos(
     recordings = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
     recordings = recordings or [file for file in files if file.suffix.lower() in SOUND_SUFFIXES]
     if not recordings:
+        for reason, unread in folders.left_out(files, [], videos="", sounds="").items():
+            log.warning("Left out %s: %s.", some(list(map(str, unread))), reason)
         return None
     surveys, unusable = _usable(recordings)
     # A rendering would bring the same speech in again, under a new digest.

@@ -1,7 +1,7 @@
 """The cells of an Excel or OpenDocument workbook, as the text that a CSV file would hold."""
 
 import datetime
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,14 +18,19 @@ def sheet_names(path: Path) -> list[str]:
         return [name.strip().lower() for name in book.sheet_names]
 
 
-def filled_rows(path: Path, sheet_name: str) -> list[tuple[int, list[str]]]:
-    """The number and cells of each row that is not blank, in the sheet of this name or else the only one in use."""
+def filled_rows(path: Path, sheet_name: str, columns: Collection[str]) -> list[tuple[int, list[str]]]:
+    """The number and cells of each row that is not blank, in the sheet of this name or else with these columns."""
     with _opened(path) as book:
         named = [name for name in book.sheet_names if name.strip().lower() == sheet_name]
         merges = path.suffix.lower() != ".ods"  # the library cannot tell them there
         sheets = [book.get_sheet_by_name(name, load_merged_cells=merges) for name in named or book.sheet_names]
     sheets = [sheet for sheet in sheets if sheet.height]
-    if len(sheets) > 1:
+    with_columns = [
+        sheet
+        for sheet in sheets
+        if any({*columns} <= {str(cell).strip().lower() for cell in row} for row in sheet.to_python(nrows=50))
+    ]
+    if len(sheets := with_columns or sheets) > 1:
         names = ", ".join(repr(sheet.name) for sheet in sheets)
         raise InputError(f"{path} has the sheets {names}. Name the one to read {sheet_name!r}.")
     if not sheets:

@@ -33,6 +33,8 @@ TEXTS = {
         "Zoë\t\t00:00:02.500\t2.5\t00:00:03.000\t3.0\t00:00:00.500\t0.5\t42\n"
     },
     "export in milliseconds": {"v.txt": '"#file:///v.mp4"\n\nA\tana\t640\t2400\t"Say ""hi"""\nB\tZoë\t2500\t3000\t42'},
+    "export with commas": {"v.txt": 'Begin Time,End Time,ana,Zoë\n0.64,2.4,"Say ""hi""",\n2.5,3,,42\n'},
+    "export with semicolons": {"v.txt": 'Begin Time;End Time;ana;Zoë\n0,64;2,4;Say "hi";\n2,5;3;;42\n'},
     "export by tier": {
         "v.txt": 'Begin Time - ss.msec\tEnd Time - ss.msec\tana\tZoë\n0.64\t2.4\tSay "hi"\t\n2.5\t3\t\t42\n'
     },

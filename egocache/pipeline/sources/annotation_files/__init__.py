@@ -5,12 +5,12 @@ A recording may have one file of turns (ELAN, Praat or RTTM) and one of subtitle
 
 import glob
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Span, Utterance
+from egocache.cache_schema.leaks import folded
 from egocache.cache_schema.timing import LONGEST_CLIP_S
 from egocache.cache_schema.watching import FilePattern
 from egocache.pipeline.sources.annotation_files import elan, praat, rttm, subtitles
@@ -45,16 +45,16 @@ class Sidecars:
         if recording.parent not in self._by_folder:
             self._by_folder[recording.parent] = self._by_stem(recording.parent)
         by_stem = self._by_folder[recording.parent]
-        named = {file for name in (recording.stem, recording.name) for file in by_stem.get(_folded(name), [])}
+        named = {file for name in (recording.stem, recording.name) for file in by_stem.get(folded(name), [])}
         return sorted(filter(is_annotation_file, named))
 
     @staticmethod
     def _by_stem(folder: Path) -> dict[str, list[Path]]:
         files = list(folder.glob("*"))
-        taken = {_folded(name) for f in files if f.suffix.lower() not in SUFFIXES for name in (f.stem, f.name)}
+        taken = {folded(name) for f in files if f.suffix.lower() not in SUFFIXES for name in (f.stem, f.name)}
         by_stem = defaultdict(list)
         for file in files:
-            stem = _folded(file.stem)
+            stem = folded(file.stem)
             has_language = file.suffix.lower() in SUBTITLE_SUFFIXES and stem not in taken
             by_stem[_LANGUAGE.sub("", stem) if has_language else stem].append(file)
         return by_stem
@@ -64,10 +64,6 @@ class Sidecars:
         """The files that would be read if they appeared. Not .vtt or .txt, which are often no annotations."""
         stems = glob.escape(recording.stem), glob.escape(recording.name)
         return [FilePattern(recording.parent, s + end) for s in stems for end in (".eaf", ".textgrid", ".rttm", ".srt")]
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def read(files: Sequence[Path], clip: str, recording: Path, tiers: str, dropped: Counter[str]) -> list[Utterance]:
@@ -108,7 +104,7 @@ def _read_file(file: Path, clip: str, recording: Path, choice: str, dropped: Cou
             tiers = elan.read_document(file, recording.name)
         case ".textgrid":
             tiers = praat.read_tiers(file)
-        case ".txt" | ".tsv":
+        case ".txt" | ".tsv" | ".csv":
             tiers = elan.read_export(file)
         case _:
             raise InputError(f"{file} is not a kind of annotation file that can be read: {', '.join(SUFFIXES)}.")

@@ -80,7 +80,11 @@ def is_export(path: Path) -> bool:
 
 def read_export(path: Path) -> list[Tier]:
     """The tiers of an export with a row for each annotation, or with a column for each tier."""
-    lines = [[_unquoted(cell) for cell in line.split("\t")] for line in read_text(path).split("\n")]
+    text = read_text(path)
+    # Not the csv module: ELAN may leave text unquoted that begins with a quotation mark.
+    mark = "\t" if "\t" in text else ";" if re.search(r'\d"?;"?\d', text) else ","
+    one_cell = re.compile(f' *("(?:[^"]|"")*"|[^{mark}]*) *{mark}')
+    lines = [list(map(_unquoted, one_cell.findall(line + mark))) for line in text.split("\n")]
     header = next((cells for cells in lines if any(map(_TIME_HEADER.fullmatch, cells))), [])
     first = next((row for row, cells in enumerate(lines) if any(map(_is_time, cells[1:]))), len(lines))
     rows = [cells for cells in lines[first:] if any(cells) and cells != header]
