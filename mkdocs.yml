@@ -14,6 +14,8 @@ nav:
   - Bring your data:
       - Ego4D: ego4d.md
       - Tables: datasets.md
+      - Annotation files: annotation-files.md
+      - Labelling: labelling.md
       - Plain videos: videos.md
       - Recordings: recordings.md
   - Extract features:
@@ -25,6 +27,7 @@ nav:
       - Training: training.md
       - Fine-tuning: finetuning.md
       - Scoring: scoring.md
+      - Comparing models: comparing.md
       - Reports: report.md
       - Predicting on a video: predict.md
       - Reproducing the papers: reproduce.md
@@ -32,6 +35,7 @@ nav:
       - Your own head: own-head.md
       - Your own stage: own-stage.md
       - Exchanging features: exchange.md
+      - Sharing caches and runs: sharing.md
   - Reference:
       - Architecture: architecture.md
       - Commands: commands.md

@@ -27,6 +27,8 @@ Run = Annotated[Path, typer.Argument(help="A folder made by train-head.")]
 Splits = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this split. Repeatable.")]
 Workers = Annotated[int | None, typer.Option(metavar="N", help="Start a local Dask cluster.")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join a Dask cluster.")]
+TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Also write learning curves for TensorBoard.")]
+Kept = Annotated[bool, typer.Option("--predictions", help="Work on what predict keeps, instead of a cache.")]
 Wait = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for its first worker.")]
 
 
@@ -112,6 +114,8 @@ def train_head(
     assignments: Set = None,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings, in YAML or JSON.")] = None,
     seed: int = 0,
+    folds: Annotated[int, typer.Option(metavar="K", help="Also cross-validate, in K folds of train's groups.")] = 0,
+    tensorboard: TensorBoard = False,
     device: Device = "auto",
     skip_incomplete: Skip = False,
     cache: Cache = None,
@@ -126,6 +130,8 @@ def train_head(
         out=out,
         settings=settings,
         seed=seed,
+        folds=folds,
+        tensorboard=tensorboard,
         cache=cache,
         device=device,
         skip_incomplete=skip_incomplete,
@@ -191,12 +197,17 @@ def finetune(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets weights for the stage of that name.")],
     assignments: Set = None,
     seed: int = 0,
+    tensorboard: TensorBoard = False,
     device: Device = "auto",
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
     """Fine-tune a backbone on the train split, as SICNet's first step. Repeat the command to resume."""
-    _finish(egocache.finetune(name, out, settings=_parse(assignments), seed=seed, cache=cache, device=device), as_json)
+    settings = _parse(assignments)
+    result = egocache.finetune(
+        name, out, settings=settings, seed=seed, tensorboard=tensorboard, cache=cache, device=device
+    )
+    _finish(result, as_json)
 
 
 @app.command()
@@ -273,9 +284,9 @@ def list_plugins(
 
 
 @app.command()
-def status(cache: Cache = None, as_json: Json = False) -> None:
+def status(cache: Cache = None, predictions: Kept = False, as_json: Json = False) -> None:
     """Show each stage's recipes and coverage, and why any clip is not ready."""
-    _finish(egocache.status(cache), as_json)
+    _finish(egocache.status(cache, predictions=predictions), as_json)
 
 
 @app.command()
@@ -286,7 +297,7 @@ def use(
 ) -> None:
     """Choose which of a stage's recipes readers get."""
     egocache.use(recipe, cache)
-    status(cache, as_json)
+    status(cache, as_json=as_json)
 
 
 @app.command()
@@ -308,11 +319,22 @@ def gc(
     forget_missing_runs: Annotated[
         bool, typer.Option("--forget-missing-runs", help="Stop protecting runs that were deleted or moved.")
     ] = False,
+    remove: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Also this recipe (STAGE@KEY), clip or video. Repeatable.")
+    ] = None,
+    predictions: Kept = False,
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
     """List abandoned files and superseded entries."""
-    report = egocache.gc(cache, delete=delete, old_recipes=old_recipes, forget_missing_runs=forget_missing_runs)
+    report = egocache.gc(
+        cache,
+        delete=delete,
+        old_recipes=old_recipes,
+        forget_missing_runs=forget_missing_runs,
+        remove=remove or [],
+        predictions=predictions,
+    )
     _finish(report, as_json)
 
 

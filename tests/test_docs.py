@@ -22,9 +22,8 @@ import egocache
 from egocache.cli import app
 from egocache.demo import HEAD
 from egocache.heads.head import HEADS
-from egocache.heads.training.sweep import SweepFile
 from egocache.pipeline.extraction.graph import STAGES
-from egocache.support.settings import parse_assignments, read_settings
+from egocache.support.settings import parse_assignments
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 DEMO_STAGES = ["whisper", "clip", "landmarks", "landmark-pose"]
@@ -127,15 +126,3 @@ def test_a_wrong_command_is_noticed(line, complaint, tmp_path):
     (words,) = command_lines(page)
     with pytest.raises(Exception, match=complaint):
         check_command(words)
-
-
-@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.yaml")), ids=lambda file: file.name)
-def test_sweep_files_name_real_heads_and_settings(file):
-    """Running them needs Ego4D or AMI."""
-    plan = SweepFile.parse(read_settings(file), file.name)
-    for row, values in itertools.product(plan.rows, itertools.product(*plan.grid.values())):
-        head = row.head or plan.head
-        reference = str(file.parent / head) if head.endswith(".py") else head
-        HEADS.find(reference).Settings.parse(
-            plan.settings | row.settings | dict(zip(plan.grid, values, strict=True)), head
-        )

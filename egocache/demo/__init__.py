@@ -49,9 +49,6 @@ class DemoReport:
 
 def run_demo(out: Path, device: str = "auto") -> DemoReport:
     """Leaves `data`, `cache`, `run` and `report.html` in `out`. Running it again carries on from where it stopped."""
-    from egocache.heads.runs.run import Run
-    from egocache.reporting import write_report
-
     data, cache = out / "data", out / "cache"
     if not _holds_only_the_sample(data) or (cache.exists() and not data.exists()):
         raise InputError(f"{out} has a data or cache folder that is not the demo's. Choose another --out.")
@@ -66,8 +63,7 @@ def run_demo(out: Path, device: str = "auto") -> DemoReport:
         trained = api.train_head("egoadapt", out=out / folder, settings=settings, cache=cache, device=device)
         assert trained.val
         heads[name] = trained.val
-    runs = [Run(evaluation.run) for evaluation in heads.values()]
-    page = write_report(api.open(cache), runs, out / "report.html", True, "val", device, caveat=_CAVEAT)
+    page = api.report(*(each.run for each in heads.values()), out=out / "report.html", cache=cache, device=device)
     return DemoReport(synthetic=True, cache=str(cache), heads=heads, report=page.path)
 
 
