@@ -77,7 +77,7 @@ def _pictures(media: Media, annotator: Annotator) -> Generator[av.VideoFrame, No
         return yuv
 
     with progress("Rendering", stated_duration_s(media) * GRID_HZ, "frames") as advance:
-        for frame, stored, scale, _ in sample_pictures(media, 1, scale_for):
+        for frame, stored, scale, *_ in sample_pictures(media, 1, scale_for):
             picture = stretched(stored, stretch)
             height, width = picture.shape[:2]
             image = Image.fromarray(picture[: height // 2 * 2, : width // 2 * 2])  # H.264 needs even sides

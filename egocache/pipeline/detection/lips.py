@@ -23,7 +23,7 @@ from egocache.pipeline.detection.speech import STEP_S
 from egocache.pipeline.faces import Face, crop_all
 from egocache.pipeline.media.aspect import stretch_of, stretched
 from egocache.pipeline.media.colour import tone_mapped
-from egocache.pipeline.media.video import pictures_at, transfer_of
+from egocache.pipeline.media.video import timed_pictures_at, transfer_of
 from egocache.support.arrays import Array
 from egocache.support.prefetch import prefetched
 
@@ -46,6 +46,7 @@ _DARKENING = 0.15  # gives it about the same weight as the lips' parting
 class _Seen(NamedTuple):
     person: str
     frame: int
+    time_s: float  # at which its picture came on show
     face: Face
 
 
@@ -60,22 +61,24 @@ class LipReader:
         frames = _frames_around(speech)
         if not (len(boxes) and len(frames)):
             return {}
-        latest: dict[str, tuple[int, Array]] = {}
+        latest: dict[str, tuple[_Seen, Array]] = {}  # each person's last face and its crop
         measured: dict[str, list[Array]] = defaultdict(list)
         for batch in prefetched(_batched(_faces_at(media, boxes, frames))):
             pairs = []
-            for (person, frame, _), crop in self._crops(batch):
-                if person in latest and frame - latest[person][0] <= _LONGEST_STEP:
-                    pairs.append((person, latest[person][0], frame, latest[person][1], crop))
-                latest[person] = frame, crop
+            for seen, crop in self._crops(batch):
+                if seen.person in latest:
+                    earlier, earlier_crop = latest[seen.person]
+                    if seen.frame - earlier.frame <= _LONGEST_STEP and seen.time_s > earlier.time_s:
+                        pairs.append((seen.person, earlier.time_s, seen.time_s, earlier_crop, crop))
+                latest[seen.person] = seen, crop
             if pairs:
-                people, first, second, before, after = map(np.array, zip(*pairs, strict=True))
-                rates = mouth_motion(before, after) * GRID_HZ / (second - first)[:, None]
-                rows = np.column_stack([(first + second + 1) / 2 / GRID_HZ, rates])
+                people, first_s, second_s, before, after = map(np.array, zip(*pairs, strict=True))
+                rates = mouth_motion(before, after) / (second_s - first_s)[:, None]
+                rows = np.column_stack([(first_s + second_s + 1 / GRID_HZ) / 2, rates])
                 for person in set(people.tolist()):
                     measured[person].append(rows[people == person])
-            latest = {person: last for person, last in latest.items() if batch[-1].frame - last[0] <= _LONGEST_STEP}
-            on_time(batch[-1].frame / GRID_HZ)
+            latest = {name: last for name, last in latest.items() if batch[-1].frame - last[0].frame <= _LONGEST_STEP}
+            on_time(batch[-1].time_s)
         return {person: LipMotion(*np.concatenate(measured[person]).T) for person in sorted(measured)}
 
     def _crops(self, batch: list[_Seen]) -> Iterator[tuple[_Seen, Array]]:
@@ -106,15 +109,14 @@ def _faces_at(media: Media, boxes: Boxes, frames: npt.NDArray[np.int64]) -> Iter
     table = table[table[:, 0].argsort(kind="stable")]
     wanted, firsts, counts = np.unique(table[:, 0].astype(int), return_index=True, return_counts=True)
     earlier, stretch, transfer = None, stretch_of(media), transfer_of(media)
-    pictures = pictures_at(media, map(int, wanted), tone_map=False)
-    for picture, frame, start, count in zip(pictures, wanted, firsts, counts, strict=True):
-        if picture is not None and picture is not earlier:  # slow video repeats its pictures
-            shown = stretched(picture, stretch)
+    pictures = timed_pictures_at(media, map(int, wanted), tone_map=False)
+    for timed, start, count in zip(pictures, firsts, counts, strict=True):
+        if timed is not None and timed.picture is not earlier:  # slow video repeats its pictures
+            earlier, shown = timed.picture, stretched(timed.picture, stretch)
             for row in table[start : start + count]:
                 if face := Face.take(shown, row[2:] * stretch):
                     face = replace(face, patch=tone_mapped(face.patch, transfer))
-                    yield _Seen(boxes.people[int(row[1])], int(frame), face)
-        earlier = picture
+                    yield _Seen(boxes.people[int(row[1])], timed.frame, timed.time_s, face)
 
 
 def _batched(faces: Iterator[_Seen]) -> Generator[list[_Seen], None, None]:

@@ -57,10 +57,12 @@ class Tracker:
         self._open: list[_Track] = []
         self._closed: list[Array] = []
         self._spectrum: Array | None = None
+        self._part = 0
 
     def add(self, sample: TimedPicture, faces: Array) -> None:
         """`faces` is [n, 5]: x, y, width and height in the sample's picture, and confidence."""
-        self._close(sample.frame - self._max_unseen_s * GRID_HZ)
+        is_new_part, self._part = sample.part != self._part, sample.part  # nobody is followed across a join
+        self._close(sample.frame if is_new_part else sample.frame - self._max_unseen_s * GRID_HZ)
         shift = self._camera_shift(sample.picture)
         for track in self._open:
             track.camera_shift += shift

@@ -1,5 +1,6 @@
 """Moves through a file's pictures as a player does, past damage and across joins."""
 
+import bisect
 import heapq
 import math
 from collections import deque
@@ -28,6 +29,7 @@ _Timed = tuple[float, av.VideoFrame | None]  # a timestamp in seconds, and the p
 _SAMPLE_DELAY_S = 0.015
 # Indexes hold decoding times, and reordered pictures are shown a little later than those.
 _REORDER_S = 0.25
+_ROUNDING_S = 1e-6
 _REORDER_PICTURES = 16  # the most that H.264 and HEVC allow
 _SMALLEST_JUMP_S = 0.5  # a seek drains the decoder's threads, which costs about this much decoding
 
@@ -52,6 +54,16 @@ class Player:
     @property
     def has_ended(self) -> bool:
         return self._next_s == math.inf
+
+    @property
+    def shown_since_s(self) -> float:
+        """The time in the clip at which the picture that was asked for last came on show."""
+        return self._shown_s - self._origin_s
+
+    @property
+    def part(self) -> int:
+        """How many joins lie before that picture."""
+        return bisect.bisect(self._survey.joins_s, self._shown_s + _ROUNDING_S)
 
     def shown_at(self, frame: int) -> av.VideoFrame | None:
         """The picture at a frame of the clip's grid, which must not lie before the last one asked for."""

@@ -26,6 +26,8 @@ class TimedPicture(NamedTuple):
     frame: int
     picture: Picture
     scale: float  # from pixels of the file's picture to pixels of this one
+    time_s: float = 0.0  # when it came on show, which at other rates than 30 Hz is not the frame's time
+    part: int = 0  # how many joins lie before it
     damaged_count: int = 0  # of the file's pictures so far
 
 
@@ -35,8 +37,12 @@ def pictures_at(media: Media, frames: Iterable[int], tone_map: bool = True) -> I
     A caller that keeps only parts of each picture turns `tone_map` off, and applies `tone_mapped` to those parts.
     """
     if media.is_segment:
-        yield from segment.crops_at(Path(media.path), frames)
-        return
+        return segment.crops_at(Path(media.path), frames)
+    return (timed and timed.picture for timed in timed_pictures_at(media, frames, tone_map))
+
+
+def timed_pictures_at(media: Media, frames: Iterable[int], tone_map: bool = True) -> Iterator[TimedPicture | None]:
+    """The same with their times, for a clip that is a video."""
     if not survey_of(media).has_picture:
         yield from (None for _ in frames)
         return
@@ -45,7 +51,7 @@ def pictures_at(media: Media, frames: Iterable[int], tone_map: bool = True) -> I
         for frame in frames:
             is_in_clip = media.duration_s is None or frame < round(media.duration_s * GRID_HZ)
             shown = player.shown_at(frame) if is_in_clip else None
-            yield None if shown is None else convert(shown)
+            yield None if shown is None else _timed(player, frame, convert(shown), 1)
 
 
 def sample_pictures(
@@ -59,9 +65,13 @@ def sample_pictures(
         for frame in range(0, round((media.duration_s or LONGEST_CLIP_S) * GRID_HZ), stride):
             if (shown := player.shown_at(frame)) is not None:
                 scale = scale_for(min(shown.width, shown.height))
-                yield TimedPicture(frame, convert(shown, scale), scale, player.damaged_count)
+                yield _timed(player, frame, convert(shown, scale), scale)
             elif player.has_ended:
                 return
+
+
+def _timed(player: Player, frame: int, picture: Picture, scale: float) -> TimedPicture:
+    return TimedPicture(frame, picture, scale, player.shown_since_s, player.part, player.damaged_count)
 
 
 def quickest_frames(media: Media) -> list[int]:

@@ -59,7 +59,7 @@ class Timeline:
     """
 
     def __init__(self, container: InputContainer) -> None:
-        self.has_joins = False
+        self.joins_s: dict[int, list[float]] = defaultdict(list)  # by stream, when each later part begins
         self._longest_gap_s = _LEAP_S if Flags.ts_discont in Flags(container.format.flags) else math.inf
         self._newest_shift_s = 0.0
         self._shift_s: dict[int, float] = defaultdict(float)  # this and the next two are by stream
@@ -80,8 +80,8 @@ class Timeline:
 
     def _shift(self, packet: "av.Packet[Any]", dts: int, tick_s: float) -> None:
         stream, stored_s = packet.stream_index, dts * tick_s
-        if stream in self._latest_s and not self._continues(stream, stored_s + self._shift_s[stream]):
-            self.has_joins = True
+        is_join = stream in self._latest_s and not self._continues(stream, stored_s + self._shift_s[stream])
+        if is_join:
             is_shift_known = self._newest_shift_s != self._shift_s[stream]
             if not (is_shift_known and self._continues(stream, stored_s + self._newest_shift_s, slack_s=1)):
                 self._newest_shift_s = max(self._end_s[stream], self.end_s - 1) - stored_s
@@ -93,6 +93,8 @@ class Timeline:
         if packet.pts is not None:
             is_from_next_part = abs(packet.pts - dts) * tick_s > self._longest_gap_s  # as FFmpeg's guess can be
             packet.pts = ticks + (dts + (packet.duration or 0) if is_from_next_part else packet.pts)
+        if is_join:
+            self.joins_s[stream].append((packet.pts or packet.dts) * tick_s)
 
     def _continues(self, stream: int, time_s: float, slack_s: float = _RESTART_S) -> bool:
         return self._latest_s[stream] - slack_s <= time_s <= self.end_s + self._longest_gap_s

@@ -41,10 +41,14 @@ class PictureSurvey(msgspec.Struct, frozen=True):
 class Survey(msgspec.Struct, frozen=True):
     duration_s: float  # from the player's time zero, 0 if unknown. A file that was cut off may state more than it has.
     picture: PictureSurvey | None
-    has_joins: bool  # its timestamps start again or leap
+    joins_s: tuple[float, ...]  # where its timestamps start again or leap, on the player's timeline
     skipped_s: tuple[tuple[float, float], ...]  # timestamps between which the demuxer skips damaged pictures
     microphone_tracks: tuple[int, ...]  # counted from 0
     channel_weights: tuple[tuple[float, ...], ...]  # for each sound track; empty for FFmpeg's own downmix
+
+    @property
+    def has_joins(self) -> bool:
+        return bool(self.joins_s)
 
     @property
     def has_picture(self) -> bool:
@@ -108,17 +112,18 @@ def _survey(path: Path) -> Survey:
         duration_s, track_count = (container.duration or 0) / av.time_base, len(container.streams.audio)
         is_joinable = container.format.name in _JOINABLE_FORMATS
         picture = _survey_picture(container)
-    has_joins = False
+    joins_s: list[float] = []
     skipped_s: tuple[tuple[float, float], ...] = ()
     if is_joinable:
         with open_file(path) as container:
             timeline = Timeline(container)
             skipped_s = tuple(_skipped_stretches(container, timeline.follow(read_packets(container))))
             found_s = timeline.end_s - (container.start_time or 0) / av.time_base
-        has_joins = timeline.has_joins
-        duration_s = found_s if has_joins else max(found_s, duration_s)
+            shown = picture_stream(container)
+            joins_s = (shown and timeline.joins_s[shown.index]) or max(timeline.joins_s.values(), key=len, default=[])
+        duration_s = found_s if joins_s else max(found_s, duration_s)
     weights = tuple(channel_weights(path, track, duration_s) for track in range(track_count))
-    return Survey(duration_s, picture, has_joins, skipped_s, microphone_tracks(path), weights)
+    return Survey(duration_s, picture, tuple(sorted(joins_s)), skipped_s, microphone_tracks(path), weights)
 
 
 def _survey_picture(container: InputContainer) -> PictureSurvey | None:
