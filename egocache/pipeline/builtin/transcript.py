@@ -1,9 +1,9 @@
 """The words of each utterance, the wearer's included: from Whisper, from the dataset, or from both."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -12,12 +12,15 @@ from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column, Facet
 from egocache.cache_schema.sealed import TEXT
-from egocache.pipeline.backbones.bundled import vad_files
-from egocache.pipeline.backbones.weights import WHISPER_SMALL, hub_file
+from egocache.pipeline.backbones.weights import SILERO_VAD, WHISPER_SMALL, hub_file
+from egocache.pipeline.backbones.whisper.language import choose_language, speech_sample
 from egocache.pipeline.builtin.whisper import WHISPER, WhisperBackbone, whisper_config
 from egocache.pipeline.stage.audio import Speech, UtteranceStage
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.support.arrays import Array
+from egocache.support.errors import InputError
+from egocache.support.markers import FormerDefault
+from egocache.support.settings import suggest
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
@@ -29,13 +32,19 @@ _FILENAMES = {
     "tokenizer": "tokenizer.json",
     "weights": "model.safetensors",
 }
+# Whisper's settings must not make another recipe where it is not used. Stored keys hold these values.
+_WITHOUT_WHISPER = {"source": "dataset", "language": "en"}
 
 
 class TranscriptSettings(WhisperBackbone):
     source: Literal["whisper", "dataset", "fill"] = Field(
         "whisper", description="`fill` is the dataset's text, and Whisper's where it has none"
     )
-    language: str = Field("en", pattern="^[a-z]{2,4}$", description="Whisper's code for it, or `auto`")
+    language: Annotated[str, FormerDefault("en")] = Field(
+        "clip",
+        pattern="^[a-z]{2,4}$",
+        description="Whisper's code for it. `clip` detects it once for each clip, and `auto` for each utterance",
+    )
 
 
 class Transcript(UtteranceStage):
@@ -48,14 +57,16 @@ class Transcript(UtteranceStage):
 
     def __init__(self, settings: TranscriptSettings) -> None:
         self._listens = settings.source != "dataset"
-        # Without Whisper, its settings must not make another recipe.
-        super().__init__(settings if self._listens else self.Settings.model_validate({"source": "dataset"}))
-        self.reads: tuple[Facet, ...] = ("media", "spans", "text") if self._listens else ("spans", "text")
+        super().__init__(settings if self._listens else self.Settings.model_validate(_WITHOUT_WHISPER))
+
+    @property
+    def reads(self) -> tuple[Facet, ...]:  # type: ignore[override]
+        return ("media", "spans", "text") if self._listens else ("spans", "text")
 
     def files(self) -> dict[str, Path]:
         if not self._listens:
             return {}
-        return vad_files() | ({} if self.deferred_files() else self._whisper_files())
+        return SILERO_VAD.files() | ({} if self.deferred_files() else self._whisper_files())
 
     def deferred_files(self) -> dict[str, str]:
         """The default model's digests are known, so a dataset without media has the usual recipe with no download."""
@@ -68,7 +79,10 @@ class Transcript(UtteranceStage):
         return {label: hub_file(self.settings.model, name) for label, name in _FILENAMES.items()}
 
     def columns(self) -> dict[str, Column]:
-        return {"values": Column(TEXT), "from_whisper": Column("bool")}
+        columns = {"values": Column(TEXT), "from_whisper": Column("bool")}
+        if self.settings.language == "clip":
+            columns["language"] = Column(TEXT)
+        return columns
 
     def load(self, runtime: "Runtime") -> None:
         self._runtime = runtime
@@ -78,15 +92,39 @@ class Transcript(UtteranceStage):
         """Loaded for the first sound, as there may be none."""
         from egocache.pipeline.backbones.whisper.transcriber import Transcriber
 
-        return Transcriber(self._whisper_files(), self._runtime, self.settings.padding_stride, self.settings.language)
+        transcriber = Transcriber(self._whisper_files(), self._runtime, self.settings.padding_stride)
+        if (language := self.settings.language) not in (known := ["clip", "auto", *transcriber.decoder.languages]):
+            raise InputError(f"This Whisper model has no language '{language}'. {suggest(language, known)}")
+        return transcriber
 
     def listens_to(self, clip: ClipData) -> list[Span]:
         if not (self._listens and clip.media):
             return []
         return [span for span, text in clip.texts.items() if self.settings.source == "whisper" or not text.strip()]
 
+    def survey(self, clip: ClipData, warn: Callable[[str], None]) -> str | None:
+        """The clip's language, or None for each utterance's own. Given a wrong one, Whisper translates."""
+        given = self.settings.language
+        if given == "auto" or not self.listens_to(clip):
+            return None
+        probabilities = self._transcriber.language_probabilities(speech_sample(clip.media, clip.spans))
+        if given == "clip":
+            return choose_language(probabilities, expected="en")
+        if (heard := choose_language(probabilities, expected=given)) != given:
+            warn(
+                f"its speech sounds like '{heard}', which transcript.language={given} makes Whisper translate. "
+                "To keep each clip's own language, use --set transcript.language=clip"
+            )
+        return given
+
     def encode(self, speech: Sequence[Speech]) -> list[dict[str, Array]]:
-        return [{"values": np.array([text], object)} for text in self._transcriber(speech)]
+        """Also leaves the encoder's steps in each window, for the `whisper` stage of the same pass."""
+        language = speech[0].survey
+        transcriptions = self._transcriber([window.waveform for window in speech], language)
+        for window, (_, steps) in zip(speech, transcriptions, strict=True):
+            if steps is not None:
+                window.shared[self._transcriber.encoder.identity] = steps
+        return [{"values": np.array([text], object), "language": np.array([language])} for text, _ in transcriptions]
 
     def summarise(self, clip: ClipData, heard: Mapping[Span, list[dict[str, Array]]]) -> Steps:
         """Silence is present and empty. An utterance with no sound to hear and no text to take is masked."""
@@ -96,6 +134,9 @@ class Transcript(UtteranceStage):
             texts[span] = " ".join(text for window in windows if (text := window["values"][0]))
         values = np.array([texts[span] for span in spans], object)
         from_whisper = np.array([span in heard for span in spans], bool)
-        time_s = np.array([span.start_ms / 1000 for span in spans])
         columns = {"values": values, "from_whisper": from_whisper}
+        if self.settings.language == "clip":
+            languages = [str(heard[span][0]["language"][0]) if span in heard else "" for span in spans]
+            columns["language"] = np.array(languages, object)
+        time_s = np.array([span.start_ms / 1000 for span in spans])
         return Steps(np.arange(len(spans)), time_s, from_whisper | (values != ""), columns)

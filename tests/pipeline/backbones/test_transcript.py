@@ -1,4 +1,6 @@
 import json
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from egocache.pipeline.backbones.weights import hub_file
 from egocache.pipeline.backbones.whisper import decoder as whisper_decoder
 from egocache.pipeline.backbones.whisper.encoder import WhisperEncoder
 from egocache.pipeline.backbones.whisper.steps import Decoding
-from egocache.pipeline.builtin import transcript
+from egocache.pipeline.backbones.whisper.transcriber import Transcriber
 from egocache.pipeline.media.audio import sounds_at
 from egocache.support.errors import InputError
 
@@ -40,7 +42,7 @@ def read(stage="transcript", cache="cache"):
 
 
 @needs_shared
-@pytest.mark.parametrize("language", ["en", None])
+@pytest.mark.parametrize("language", ["en", "clip", None])
 def test_text_equals_stock_transformers(tmp_path, language):
     settings = TINY_WHISPER | {"transcript.language": language or "auto"}
     egocache.extract(
@@ -49,7 +51,7 @@ def test_text_equals_stock_transformers(tmp_path, language):
     processor = transformers.WhisperProcessor.from_pretrained(TINY)
     mel = processor([sound(*turn[1:]) for turn in TURNS], sampling_rate=16000, return_tensors="pt").input_features
     tokens = transformers.WhisperForConditionalGeneration.from_pretrained(TINY).generate(
-        mel, language=language, max_new_tokens=64
+        mel, language=language and "en", max_new_tokens=64
     )
     stock = [text.strip() for text in processor.batch_decode(tokens, skip_special_tokens=True)]
     ours = [each.values[0] for each in read()]
@@ -65,7 +67,7 @@ def test_one_encoder_pass_serves_whisper_too_and_changes_nothing(tmp_path, monke
     monkeypatch.setattr(WhisperEncoder, "_encode", lambda *call: encoded.extend(call[1]) or encode(*call))
     data = meeting(tmp_path / "data")
     together = egocache.extract(data, stages=["whisper", "transcript"], settings=QUICK, float32=True)
-    assert len(encoded) == len(TURNS)
+    assert len(encoded) == len(TURNS) + 1  # and one for the language
     apart = [
         egocache.extract(data, stages=[s], settings=QUICK, float32=True, cache="apart")
         for s in ("whisper", "transcript")
@@ -93,6 +95,26 @@ def test_whisper_fills_only_the_gaps_in_the_language_that_is_set(tmp_path):
         egocache.extract(stages=["transcript"], settings=QUICK | {"transcript.language": "eng"})
 
 
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
+def test_each_clip_keeps_its_language_and_a_translation_is_never_silent(tmp_path):
+    lines = {
+        "de": "Kannst du mir bitte das Wasser geben? Ich habe heute noch nichts getrunken.",
+        "en": "Could you pass me the water please? I have had nothing to drink today.",
+    }
+    for code, line in lines.items():
+        subprocess.run(["espeak-ng", "-v", code, "-s", "140", "-w", f"{code}.wav", line], check=True)
+    rows = [{"clip": code, "speaker": "a", "start": 0, "end": end} for code in lines for end in (0.5, 5)]
+    data = write_tables(tmp_path, [{"clip": code, "media": f"{code}.wav"} for code in lines], rows)
+    egocache.extract(data, stages=["transcript"], settings=TINY_WHISPER)
+    assert [each.extras["language"][0] for each in read()] == ["de", "de", "en", "en"]
+    assert "Wasser" in read()[1].values[0]
+    assert "water" in read()[3].values[0]
+
+    report = egocache.extract(stages=["transcript"], settings=TINY_WHISPER | {"transcript.language": "en"})
+    (warning,) = report.warnings
+    assert "sounds like 'de'" in str(warning)
+
+
 @needs_shared
 def test_silence_wind_and_trains_have_no_words(tmp_path):
     media = {name: SHARED / f"noise/{name}.ogg" for name in ("wind", "train")}
@@ -105,15 +127,17 @@ def test_silence_wind_and_trains_have_no_words(tmp_path):
 
 
 def test_long_utterances_join_their_windows_and_missing_sound_is_masked(tmp_path, monkeypatch):
-    lengths = property(lambda _: lambda speech: [f"{len(window.waveform) // 16000}s" for window in speech])
-    monkeypatch.setattr(transcript.Transcript, "_transcriber", lengths)
+    def lengths(_, waveforms, language):
+        return [(f"{len(waveform) // 16000}s", None) for waveform in waveforms]
+
+    monkeypatch.setattr(Transcriber, "__call__", lengths)
     media = write_video(tmp_path / "a.wav", [], [(0, np.zeros(16000 * 40))], rate_hz=16000)
     lines = [("heard", 0, 35, "x"), ("heard", 50, 51, "x"), ("no-media", 0, 1, " Given "), ("no-media", 1, 2, "")]
     rows = [
         {"clip": clip, "speaker": "a", "start": start, "end": end, "text": text} for clip, start, end, text in lines
     ]
     data = write_tables(tmp_path / "data", [{"clip": "heard", "media": media}, {"clip": "no-media"}], rows)
-    egocache.extract(data, stages=["transcript"])
+    egocache.extract(data, stages=["transcript"], settings=TINY_WHISPER)
     assert [(f.values[0], f.present[0]) for f in read()] == [
         ("30s 5s", True),
         ("", False),

@@ -23,6 +23,7 @@ from egocache.support.arrays import Array
 
 _WINDOW_STEPS = 1500
 _STEP_SAMPLES = 320
+WINDOW_SAMPLES = _WINDOW_STEPS * _STEP_SAMPLES
 _RINGING_STEPS = 5  # this far into the padding, the spectrogram and convolutions have become constant
 _DENSE_PADDING_STEPS = 25  # never thinned
 _RAMP_STEPS = 160  # after those, the stride grows to its full size over this many
