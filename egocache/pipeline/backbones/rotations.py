@@ -18,6 +18,14 @@ def rotation_from_6d(six: Array) -> Array:
     return np.stack([b1, b2, np.cross(b1, b2)], axis=2)
 
 
+def rotations_between(before: Array, after: Array, share: Array) -> Array:
+    """Spherical interpolation: from each of `before` [n, 3, 3], `share` [n] of the shortest turn to `after`."""
+    from scipy.spatial.transform import Rotation
+
+    turn = Rotation.from_matrix(before.mT @ after).as_rotvec()
+    return before @ Rotation.from_rotvec(share[:, None] * turn).as_matrix()
+
+
 def pose_columns(rotation: Array) -> dict[str, Array]:
     """Positive pitch looks up, positive yaw turns to the picture's left, positive roll is clockwise."""
     cos_yaw = np.hypot(rotation[:, 0, 0], rotation[:, 1, 0])
