@@ -20,6 +20,7 @@ from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.timing import GRID_HZ, frame_at
 from egocache.pipeline.detection.box_check import check_face_boxes
+from egocache.pipeline.extraction.keyframes import BLOCK_FRAMES, nearest_keyframes
 from egocache.pipeline.extraction.task import Task
 from egocache.pipeline.faces import Face
 from egocache.pipeline.media.aspect import stretch_of, stretched
@@ -113,7 +114,7 @@ def _runs_of_frames(wanted: list[Wanted], chunk_faces: int) -> Generator[range, 
         stop = min(end, start + _CHUNK_FRAMES)
         for frames in boxed:
             if (first_too_many := frames.searchsorted(start) + chunk_faces) < len(frames):
-                stop = min(stop, max(int(frames[first_too_many]), start + 1))
+                stop = min(stop, max(int(frames[first_too_many]) // BLOCK_FRAMES * BLOCK_FRAMES, start + BLOCK_FRAMES))
         yield range(start, stop)
         start = stop
 
@@ -196,7 +197,11 @@ def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fre
     )
     if not faces:
         return steps
-    seen, seen_faces = np.array(list(faces)) - rows.start, list(faces.values())
+    stage, found = cast(FaceStage, task.loaded.stage), np.array(list(faces))
+    keyframes = nearest_keyframes(wanted.track[found], wanted.frame[found], wanted.box[found], stage.keyframe_stride)
+    before, after = (found[each] - rows.start for each in keyframes)
+    is_keyframe = before == after
+    seen, seen_faces = before[is_keyframe], [faces[row] for row in found[is_keyframe]]
     upstream = {}
     for name, parent in task.loaded.recipe.upstream.items():
         if (entry := task.upstream.get(name)) is None:
@@ -213,6 +218,12 @@ def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fre
             column[seen[batch]] = output[name]
 
     task.loaded.runtime.in_batches(len(seen), encode)
+    is_between = ~is_keyframe & steps.present[before] & steps.present[after]
+    if len(between := found[is_between] - rows.start):
+        steps.present[between] = True
+        columns = stage.interpolate(steps[before[is_between]], steps[after[is_between]], steps.time_s[between])
+        for name, column in steps.columns.items():
+            column[between] = columns[name]
     return steps
 
 

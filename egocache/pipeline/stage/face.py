@@ -51,6 +51,7 @@ class FaceStage(Stage):
     reads: tuple[Facet, ...] = ("media", "framing", "spans", "faces")
     needs_picture: ClassVar[bool] = False  # whether it sees around the box even in datasets cropped as Ego4D is
     frame_stride = 1  # another way to set the rate: one frame in this many
+    keyframe_stride = 1  # above 1, `encode` gets one face in this many, and `interpolate` gives the other steps
 
     def __init__(self, settings: Any) -> None:
         super().__init__(settings)
@@ -97,3 +98,7 @@ class FaceStage(Stage):
 
         `upstream` has each upstream stage's steps, also with a row for each face.
         """
+
+    def interpolate(self, before: Steps, after: Steps, time_s: Floats) -> dict[str, Array]:
+        """The columns at times between pairs of encoded steps. Write it if you raise `keyframe_stride`."""
+        raise NotImplementedError
