@@ -8,14 +8,13 @@ import numpy as np
 
 from egocache.cache_schema.annotations import MAX_GAP_S, Boxes
 from egocache.cache_schema.clip import Media
-from egocache.pipeline.sources.checks import surveyed
+from egocache.pipeline.sources.checks import LATEST_END_S, length_of, past_the_end, surveyed
 from egocache.pipeline.sources.spreadsheet import Columns, Sheet
 from egocache.support.arrays import Array, Floats
 from egocache.support.errors import InputError
 
 XYWH = ["x", "y", "width", "height"]
 COLUMNS = Columns(("clip", "person", "time", *XYWH), {"kind": "face"}, numeric=("time", *XYWH), times=("time",))
-UNITS = re.compile(r"|pixels|percent|shares|([1-9]\d{0,4}) ?[x\u00d7] ?([1-9]\d{0,4})")
 
 _MOST_PIXELS = 100_000
 _WIDEST_KEYFRAMES_MS = 5000  # boxes that are usually further apart are sightings, and say nothing of the time between
@@ -48,12 +47,22 @@ def read_boxes(
     for names, group in sheet.rows.groupby(["clip", "kind"]):
         clip, kind = map(str, names)
         place, xywh = f"{sheet.path}, clip {clip!r}", group[XYWH].to_numpy()
+        if (last_s := group["time"].max()) > length_of(media[clip]) + LATEST_END_S:
+            raise past_the_end(f"{place}: the box at {last_s} s", media[clip])
         if units[clip]:
             xywh = xywh * _pixels_per_unit(units[clip], media[clip], place)
         else:
             _check_units(xywh, kind, reach, media[clip], place)
         boxes[clip, kind] = Boxes.of(group["person"], group["time"], xywh)
-    return _between_keyframes(boxes, dropped)
+
+    for kind in "face", "body":
+        given = {key: own for key, own in boxes.items() if key[1] == kind}
+        gaps_ms = [np.diff(own.time_ms)[np.diff(own.person) == 0] for own in given.values()]
+        usual_ms = _median(np.concatenate([[], *gaps_ms]))
+        for clip_and_kind, own in given.items():
+            boxes[clip_and_kind] = _between_keyframes(own, usual_ms)
+            dropped["boxes added between keyframes"] += len(boxes[clip_and_kind]) - len(own)
+    return boxes
 
 
 def _picture_px(media: Media | None) -> tuple[int, int] | None:
@@ -92,24 +101,13 @@ def _check_units(xywh: Floats, kind: str, reach: float, media: Media | None, pla
     )
 
 
-def _between_keyframes(boxes: dict[tuple[str, str], Boxes], dropped: Counter[str]) -> dict[tuple[str, str], Boxes]:
-    """Where boxes are usually further apart than stages interpolate, adds boxes in the gaps of the usual length."""
-    gaps_ms = {key: np.diff(own.time_ms)[np.diff(own.person) == 0] for key, own in boxes.items()}
-    usual_ms = {}
-    for kind in {kind for _, kind in boxes}:
-        all_gaps_ms = np.concatenate([gaps for (_, own_kind), gaps in gaps_ms.items() if own_kind == kind])
-        usual_ms[kind] = _median(all_gaps_ms)
-    filled = {key: _filled(own, usual_ms[key[1]]) for key, own in boxes.items()}
-    dropped["boxes added between keyframes"] += sum(map(len, filled.values())) - sum(map(len, boxes.values()))
-    return filled
-
-
 def _median(gaps_ms: Array) -> int:
     """The lower one, so that one long gap beside one short gap is not the usual length."""
     return int(np.quantile(gaps_ms, 0.5, method="lower")) if len(gaps_ms) else 0
 
 
-def _filled(boxes: Boxes, tables_spacing_ms: int) -> Boxes:
+def _between_keyframes(boxes: Boxes, tables_spacing_ms: int) -> Boxes:
+    """Where boxes are usually further apart than stages interpolate, adds boxes in the gaps of the usual length."""
     longest_bridged_ms = 1000 * MAX_GAP_S + 1
     parts = []
     for index, person in enumerate(boxes.people):

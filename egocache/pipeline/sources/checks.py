@@ -3,9 +3,11 @@
 Ego4D's readers do not use them: its oddities are known, and are cleaned instead.
 """
 
+import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Utterance
@@ -16,7 +18,7 @@ from egocache.support.errors import InputError, MediaError
 from egocache.support.recordings.survey import Survey, survey
 
 # Speech and boxes may run on after a recording stops, and those steps are masked. A wrong unit goes much further.
-_LATEST_START_S, _LATEST_END_S = 1, 30
+LATEST_START_S, LATEST_END_S = 1, 30
 
 
 def refuse_case_twins(ids: Iterable[str], what: str, place: object) -> None:
@@ -55,13 +57,6 @@ def _skeleton(name: str) -> str:
     return re.sub(r"[.,]0+$|(?<!\d)0+(?=\d)|[\W_]", "", folded(name)) or name
 
 
-def without_wearers_labels(utterances: list[Utterance], wearer: str, dropped: Counter[str]) -> list[Utterance]:
-    """The wearer's own speech is context only."""
-    labelled = {u for u in utterances if u.span.speaker == wearer and u.label is not None}
-    dropped["labels on the wearer's own speech, ignored"] += len(labelled)
-    return [u._replace(label=None) if u in labelled else u for u in utterances] if labelled else utterances
-
-
 def surveyed(media: Media | None) -> Survey | None:
     """None where there is no file to check against. A file that cannot be read is reported when it is decoded."""
     try:
@@ -70,28 +65,27 @@ def surveyed(media: Media | None) -> Survey | None:
         return None
 
 
-def check_times(clip: SourceClip, speech_files: Sequence[Path], box_file: Path | None = None) -> None:
-    """Refuses annotations that lie past the end of the recording."""
-    if not (clip.media and (clip.utterances or len(clip.faces) or len(clip.bodies))):
-        return
-    lengths_s = []
-    for media in filter(None, (clip.media, clip.media.sound)):
-        if not ((found := surveyed(media)) and found.duration_s):
-            return
-        lengths_s.append(found.duration_s - media.offset_s)
-    length_s = max(lengths_s)
-    late = [
-        (speech_files, f"the utterance of {speaker!r} from {start_ms / 1000} to {end_ms / 1000} s")
-        for (speaker, start_ms, end_ms), _, _ in clip.utterances
-        if start_ms / 1000 > length_s + _LATEST_START_S or end_ms / 1000 > length_s + _LATEST_END_S
-    ]
-    for boxes in clip.faces, clip.bodies:
-        if box_file and (last_s := boxes.time_ms.max(initial=0) / 1000) > length_s + _LATEST_END_S:
-            late.append(([box_file], f"the box at {last_s} s"))
-    if late:
-        files, what = late[0]
-        raise InputError(
-            f"{' and '.join(map(str, files))}, clip {clip.id!r}: {what} lies past the end of {clip.media.path}, "
-            f"which lasts {length_s:.1f} s. Give times in seconds from the start of that file: not in milliseconds or "
-            "frames, and not by another clock. If the recording was cut short, remove what lies after its end."
-        )
+def with_speech(clip: SourceClip, utterances: list[Utterance], place: object, dropped: Counter[str]) -> SourceClip:
+    """The clip with these utterances, which must lie within its recording. The wearer's own are context only."""
+    length_s = length_of(clip.media)
+    for speaker, start_ms, end_ms in (utterance.span for utterance in utterances):
+        if start_ms / 1000 > length_s + LATEST_START_S or end_ms / 1000 > length_s + LATEST_END_S:
+            what = f"the utterance of {speaker!r} from {start_ms / 1000} to {end_ms / 1000} s"
+            raise past_the_end(f"{place}, clip {clip.id!r}: {what}", clip.media)
+    labelled = {u for u in utterances if u.span.speaker == clip.wearer and u.label is not None}
+    dropped["labels on the wearer's own speech, ignored"] += len(labelled)
+    return replace(clip, utterances=[u._replace(label=None) if u in labelled else u for u in utterances])
+
+
+def length_of(media: Media | None) -> float:
+    """Seconds until the picture and the sound have both ended. Infinite if that is not known."""
+    parts = [(part.offset_s, surveyed(part)) for part in (media, media and media.sound) if part]
+    return max((((found and found.duration_s) or math.inf) - offset_s for offset_s, found in parts), default=math.inf)
+
+
+def past_the_end(what: str, media: Media | None) -> InputError:
+    return InputError(
+        f"{what} lies past the end of {media and media.path}, which lasts {length_of(media):.1f} s. Give times in "
+        "seconds from the start of that file: not in milliseconds or frames, and not by another clock. If the "
+        "recording was cut short, remove what lies after its end."
+    )

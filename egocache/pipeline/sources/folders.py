@@ -2,37 +2,36 @@
 
 import mimetypes
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from egocache.pipeline.sources import annotation_files, workbook
+from egocache.pipeline.sources import annotation_files
+from egocache.pipeline.sources.spreadsheet import WORKBOOK_SUFFIXES
 from egocache.support.terminal import log
 
 VIDEO_SUFFIXES = {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"}
 VIDEO_SUFFIXES |= {".ogv", ".ts", ".webm", ".wmv", ".360", ".3g2", ".asf", ".dv", ".insv", ".osv", ".tod", ".vob"}
 SOUND_SUFFIXES = {".aac", ".aif", ".aiff", ".amr", ".caf", ".flac", ".m4a", ".mka", ".mp3", ".oga", ".ogg", ".opus"}
 SOUND_SUFFIXES |= {".wav", ".wma"}
-_PREVIEW_SUFFIXES = {".glv", ".lrf", ".lrv"}
-_OTHER_MEDIA_SUFFIXES = {".264", ".265", ".bag", ".braw", ".h264", ".h265", ".hevc", ".mjpeg", ".r3d", ".svo", ".vrs"}
+_OTHER_MEDIA_SUFFIXES = {".bag", ".braw", ".glv", ".h264", ".h265", ".hevc", ".lrf", ".lrv", ".mjpeg", ".r3d", ".vrs"}
 _OTHER_ANNOTATION_SUFFIXES = {".anvil", ".ass", ".cha", ".ctm", ".exb", ".lab", ".sbv", ".ssa", ".stm", ".trs", ".ttml"}
+_SPEECH_HEADER = re.compile(rb"(?i)(?!.*by_wearer).*(speaker|begin time)")  # not a sensor's log, nor predict's table
 
 
 def files_below(folder: Path) -> Iterator[Path]:
     """In a fixed order, through linked folders, and without hidden files or caches."""
     visited = set()
-    for parent, subfolders, names in os.walk(folder, followlinks=True, onerror=_warn):
+    for parent, subfolders, names in os.walk(
+        folder, followlinks=True, onerror=lambda error: log.warning("Left out: %s", error)
+    ):
         if (real := os.path.realpath(parent)) in visited or "zarr.json" in names:
             subfolders.clear()
             continue
         visited.add(real)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith((".", "~$")))
-
-
-def _warn(error: OSError) -> None:
-    log.warning("Left out: the folder %s cannot be read (%s).", error.filename, error.strerror)
 
 
 def left_out(files: Iterable[Path], used: Collection[Path], videos: str, sounds: str) -> dict[str, list[Path]]:
@@ -52,24 +51,16 @@ def _reason(file: Path, videos: str, sounds: str) -> str | None:
     suffix = file.suffix.lower()
     if suffix in VIDEO_SUFFIXES | SOUND_SUFFIXES:
         return videos if suffix in VIDEO_SUFFIXES else sounds
-    if suffix in _PREVIEW_SUFFIXES:
-        return "cameras' small preview copies"
     if suffix in _OTHER_MEDIA_SUFFIXES or (mimetypes.guess_type(file)[0] or "").startswith(("video/", "audio/")):
-        return "media of a kind that is not read (convert it, or name it in the `media` column of clips.csv)"
+        return "preview copies, or media of a kind that is not read (convert it, or list it in clips.csv)"
     if annotation_files.is_annotation_file(file):
         return "annotation files that no clip uses (name each after its recording, or in the `annotations` column)"
     if suffix in annotation_files.SUBTITLE_SUFFIXES:
         return "subtitles that show predict's scores or a camera's readings"
     if suffix in _OTHER_ANNOTATION_SUFFIXES:
         return "annotation files of a kind that is not read (convert them to ELAN, TextGrid, RTTM, SRT or WebVTT)"
-    if suffix in workbook.SUFFIXES or (suffix in (".csv", ".tsv") and _names_speakers(file)):
+    if suffix in WORKBOOK_SUFFIXES or (
+        suffix in (".csv", ".tsv") and _SPEECH_HEADER.match(annotation_files.first_bytes(file))
+    ):
         return "tables that are not this dataset's clips, utterances or boxes"
     return None
-
-
-def _names_speakers(table: Path) -> bool:
-    """Whether its header is that of utterances, unlike a sensor's log or the table that `predict` writes."""
-    with suppress(OSError), table.open("rb") as file:
-        header = file.readline(4096).lower()
-        return (b"speaker" in header or b"begin time" in header) and b"by_wearer" not in header
-    return False

@@ -5,6 +5,7 @@ numbered as a spreadsheet shows them: from 1, blank rows included, whatever line
 """
 
 import csv
+import datetime
 import difflib
 import re
 import sys
@@ -20,13 +21,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from python_calamine import CalamineError, CalamineWorkbook, CellError
 
 from egocache.cache_schema.timing import LONGEST_CLIP_S, to_ms
-from egocache.pipeline.sources import workbook
 from egocache.pipeline.sources.cells import NumberReader, clock_seconds
 from egocache.support.errors import InputError
 from egocache.support.files import unguarded
 
+WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods")
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 50
 MOST_CELLS_IN_A_TITLE = 2
@@ -93,8 +95,8 @@ def read_sheet(path: Path, columns: Columns, dropped: Counter[str], sheet_name: 
 
     Of a workbook with several sheets, the one called `sheet_name` is read.
     """
-    if path.suffix.lower() in workbook.SUFFIXES:
-        filled_rows: Iterable[tuple[int, list[str]]] = workbook.filled_rows(path, sheet_name, columns.required)
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        filled_rows: Iterable[tuple[int, list[str]]] = _workbook_rows(path, sheet_name, columns)
         candidates = [(",", row, cells) for row, cells in islice(filled_rows, HEADER_SEARCH_LINES)]
         delimiter, header_row, header = _best_header(path, columns, candidates)
     else:
@@ -173,6 +175,47 @@ def _filled_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     except csv.Error as error:
         problem = f"a cell that opens with a double quote does not end with one ({error})."
         raise _row_error(path, row + 1, f'{problem} Quote the whole cell, and write " in it as "".') from error
+
+
+def open_workbook(path: Path) -> CalamineWorkbook:
+    try:
+        return CalamineWorkbook.from_path(path)
+    except (CalamineError, OSError) as error:
+        raise InputError(f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV UTF-8.") from None
+
+
+def _workbook_rows(path: Path, sheet_name: str, columns: Columns) -> list[tuple[int, list[str]]]:
+    """The filled rows of the sheet of this name, or else of the only one that has the required columns."""
+    book, sheets = open_workbook(path), {}
+    for name in [name for name in book.sheet_names if _column_name(name) == sheet_name] or book.sheet_names:
+        try:
+            sheet = book.get_sheet_by_name(name, load_merged_cells=path.suffix.lower() != ".ods")
+        except CalamineError as error:
+            raise InputError(f"{path}: the sheet {name!r} is damaged ({error}).") from None
+        rows = [list(map(_cell_text, row)) for row in sheet.to_python(skip_empty_area=False, preserve_errors=True)]
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+            for cells in rows[top + 1 : bottom + 1]:  # a cell that is merged downwards holds for each of its rows
+                cells[left : left + 1] = rows[top][left : left + 1]
+        sheets[name] = [(row, cells) for row, cells in enumerate(rows, 1) if _is_filled(cells)]
+    tops = {
+        name: {_column_name(c) for _, cells in rows[:HEADER_SEARCH_LINES] for c in cells}
+        for name, rows in sheets.items()
+    }
+    if len(fitting := [name for name, top in tops.items() if top >= {*columns.required}]) > 1:
+        raise InputError(f"{path} has the sheets {_listed(fitting)}. Name the one to read {sheet_name!r}.")
+    return sheets[fitting[0]] if fitting else max(sheets.values(), key=len, default=[])
+
+
+def _cell_text(cell: object) -> str:
+    """What a CSV file would hold."""
+    match cell:
+        case CellError():
+            return cell.value
+        case datetime.timedelta():
+            return str(cell.total_seconds())
+        case float() if cell.is_integer():
+            return str(int(cell))  # every number is stored as a float, and the id 7 is not 7.0
+    return str(cell)
 
 
 def _is_filled(cells: list[str]) -> bool:

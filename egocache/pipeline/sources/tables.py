@@ -6,39 +6,30 @@ other are an `InputError` rather than a choice between them.
 
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
-from egocache.cache_schema.annotations import Boxes, Facet, Utterance
+from egocache.cache_schema.annotations import Boxes, Facet
+from egocache.cache_schema.leaks import folded
 from egocache.cache_schema.watching import FilePattern
-from egocache.pipeline.sources import (
-    annotation_files,
-    box_table,
-    checks,
-    clip_table,
-    folders,
-    utterance_table,
-    workbook,
-)
+from egocache.pipeline.sources import annotation_files, box_table, checks, folders
 from egocache.pipeline.sources.base import WEARER, Reading, SourceClip
-from egocache.pipeline.sources.clip_table import ClipRow
-from egocache.pipeline.sources.spreadsheet import Sheet, read_sheet
+from egocache.pipeline.sources.spreadsheet import WORKBOOK_SUFFIXES, Sheet, open_workbook, read_sheet
+from egocache.pipeline.sources.table_columns import CLIP_COLUMNS, UTTERANCE_COLUMNS, read_clips, read_utterances
 from egocache.support.errors import InputError
 from egocache.support.terminal import log, progress
 
-TABLES = {"clips": clip_table.COLUMNS, "utterances": utterance_table.COLUMNS, "boxes": box_table.COLUMNS}
-TABLE_SUFFIXES = (".csv", *workbook.SUFFIXES)
+TABLES = {"clips": CLIP_COLUMNS, "utterances": UTTERANCE_COLUMNS, "boxes": box_table.COLUMNS}
+TABLE_SUFFIXES = (".csv", *WORKBOOK_SUFFIXES)
 
 # What "Save as" or a second download makes of a table, such as utterances.numbers or boxes (1).csv.
 _LOOKALIKES = {"clips": "clips", "utterances": "utterances?", "boxes": "box(es)?"}
 _LOOKALIKE_ENDING = r"([^a-z].*)?\.(csv|tsv|xlsx?|ods|numbers)"
-_NO_BOXES = Boxes.of()
 
 
 def recognises(path: Path) -> bool:
     """One of the main tables is enough, so that `read` can name the other."""
-    is_candidate = path.is_dir() or (
-        path.is_file() and path.suffix.lower() in TABLE_SUFFIXES + annotation_files.SUFFIXES
-    )
+    is_candidate = path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES + annotation_files.SUFFIXES
     return is_candidate and any(_copies(_folder(path), name) for name in ("clips", "utterances"))
 
 
@@ -46,17 +37,18 @@ def read(path: Path) -> Reading:
     """The dataset in a folder, given the folder or one of its files."""
     folder, dropped = _folder(path), Counter[str]()
     files = _table_files(folder)
-    clips = clip_table.read_clips(read_sheet(files["clips"], clip_table.COLUMNS, dropped, "clips"), dropped)
+    sheet = read_sheet(files["clips"], CLIP_COLUMNS, dropped, "clips")
+    clips = read_clips(sheet, dropped)
+    cells = sheet.rows.set_index("clip").to_dict()  # by column and clip
 
     utterances, boxes = {}, {}
     if "utterances" in files:
-        wearers = {clip.id: clip.wearer for clip in clips}
-        utterances = utterance_table.read_utterances(_sheet(files, "utterances", clips, dropped), wearers, dropped)
-    elif not any(clip.media or clip.annotations for clip in clips):
+        utterances = read_utterances(_sheet(files, "utterances", clips, dropped), cells["wearer"], dropped)
+    elif not any(clip.media or cells["annotations"][clip.id] for clip in clips):
         raise InputError(f"{folder / 'utterances.csv'} is absent. Add it, or give the clips media to find speech in.")
     if "boxes" in files:
-        media, units = {clip.id: clip.media for clip in clips}, {clip.id: clip.box_units for clip in clips}
-        boxes = box_table.read_boxes(_sheet(files, "boxes", clips, dropped), media, units, dropped)
+        media = {clip.id: clip.media for clip in clips}
+        boxes = box_table.read_boxes(_sheet(files, "boxes", clips, dropped), media, cells["box_units"], dropped)
     # Where faces are given at all, an annotated clip without any is one in which none can be seen.
     gives_faces = "boxes" in files and {kind for _, kind in boxes} != {"body"}
 
@@ -64,7 +56,8 @@ def read(path: Path) -> Reading:
     depends_on: list[Path | FilePattern] = [FilePattern(folder, n + end) for n in TABLES for end in TABLE_SUFFIXES]
     with progress("Checking annotations", len(clips), "clips") as advance:
         for clip in clips:
-            recording, own_files = Path(clip.media.path if clip.media else ""), clip.annotations
+            recording = Path(clip.media.path if clip.media else "")
+            own_files = [folder / name.strip() for name in cells["annotations"][clip.id].split(";") if name.strip()]
             if own_files and clip.id in utterances:
                 raise InputError(
                     f"Clip {clip.id!r} has utterances in both {files['utterances']} and {own_files[0]}. "
@@ -74,12 +67,10 @@ def read(path: Path) -> Reading:
                 own_files = sidecars.of(recording)
                 depends_on += sidecars.patterns(recording)
             if own_files:
-                utterances[clip.id] = annotation_files.read(own_files, clip.id, recording, clip.tiers, dropped)
-                clip = clip._replace(wearer=clip.wearer or annotation_files.wearer_among(utterances[clip.id]))
-            spoken = checks.without_wearers_labels(utterances.get(clip.id, []), clip.wearer, dropped)
-            sources.append(_source_clip(clip, spoken, boxes, gives_faces))
-            speech_files = own_files or [files.get("utterances", folder)]
-            checks.check_times(sources[-1], speech_files, files.get("boxes", folder))
+                clip = annotation_files.annotated(clip, own_files, recording, cells["tiers"][clip.id], dropped)
+            elif clip.id in utterances:
+                clip = checks.with_speech(clip, utterances[clip.id], files["utterances"], dropped)
+            sources.append(_with_boxes(clip, boxes, gives_faces))
             depends_on += own_files
             used += own_files
             advance(1)
@@ -100,22 +91,20 @@ def read(path: Path) -> Reading:
     return Reading(folder, sources, +dropped, depends_on=depends_on, left_out=left_out)  # "+" removes counts of 0
 
 
-def _source_clip(
-    clip: ClipRow, utterances: list[Utterance], boxes: dict[tuple[str, str], Boxes], gives_faces: bool
-) -> SourceClip:
+def _with_boxes(clip: SourceClip, boxes: dict[tuple[str, str], Boxes], gives_faces: bool) -> SourceClip:
     """What is not given of a clip with media is left to detection."""
     detectable: tuple[Facet, ...] = ()
-    if clip.media and not ((clip.id, "face") in boxes or (utterances and gives_faces)):
+    if clip.media and not ((clip.id, "face") in boxes or (clip.utterances and gives_faces)):
         detectable += ("faces",)
-    if clip.media and not utterances:
+    if clip.media and not clip.utterances:
         detectable += ("spans",)
     wearer = clip.wearer or (WEARER if "spans" in detectable else "")
-    faces, bodies = (boxes.get((clip.id, kind), _NO_BOXES) for kind in ("face", "body"))
-    return SourceClip(clip.id, clip.split, clip.group, wearer, clip.media, utterances, faces, bodies, detectable)
+    faces, bodies = boxes.get((clip.id, "face"), clip.faces), boxes.get((clip.id, "body"), clip.bodies)
+    return replace(clip, wearer=wearer, faces=faces, bodies=bodies, detectable=detectable)
 
 
 def _folder(path: Path) -> Path:
-    return (path.parent if path.is_file() else path).resolve()
+    return (path if path.is_dir() else path.parent).resolve()
 
 
 def _copies(folder: Path, table: str) -> list[Path]:
@@ -132,7 +121,9 @@ def _table_files(folder: Path) -> dict[str, Path]:
             files[table] = copies[0]
         elif table == "clips":
             raise InputError(f"{folder / 'clips.csv'} is absent. Tables need clips.csv and utterances.csv.")
-        elif files["clips"].suffix.lower() in workbook.SUFFIXES and table in workbook.sheet_names(files["clips"]):
+        elif files["clips"].suffix.lower() != ".csv" and table in map(
+            folded, open_workbook(files["clips"]).sheet_names
+        ):
             files[table] = files["clips"]
         for other in copies[1:]:
             if _is_newer(other, copies[0]):
@@ -153,7 +144,7 @@ def _is_newer(path: Path, other: Path) -> bool:
     return path.lstat().st_mtime >= other.lstat().st_mtime
 
 
-def _sheet(files: dict[str, Path], table: str, clips: list[ClipRow], dropped: Counter[str]) -> Sheet:
+def _sheet(files: dict[str, Path], table: str, clips: list[SourceClip], dropped: Counter[str]) -> Sheet:
     """A table whose rows each belong to one of the clips."""
     sheet = read_sheet(files[table], TABLES[table], dropped, table)
     sheet.reject(

@@ -52,9 +52,15 @@ def read_videos(
         name = unicodedata.normalize("NFC", file.name).strip()
         media = Media(path=str(file.resolve()), box_only=box_only, rotation_deg=rotation_deg)
         beside = sidecars.of(file)
-        clip = SourceClip(name, "", name, WEARER, media, [], detectable=("faces", "spans"))
-        clip = replace(clip, depends_on=[*beside, *sidecars.patterns(file)])
-        clips.append(_annotated(clip, file, beside, needs_speakers, dropped))
+        clip = SourceClip(name, "", name, "", media, [], depends_on=[*beside, *sidecars.patterns(file)])
+        clip = annotation_files.annotated(clip, beside, file, "", dropped)
+        speakers = {span.speaker for span, _, _ in clip.utterances}
+        if not speakers or (needs_speakers and speakers == {UNKNOWN_SPEAKER}):
+            clips.append(replace(clip, wearer=WEARER, utterances=[], detectable=("faces", "spans")))
+        else:
+            checks.check_people([clip], beside[0])
+            is_labelled = any(utterance.label is not None for utterance in clip.utterances)
+            clips.append(replace(clip, split="train" if is_labelled else "", detectable=("faces",)))
         used += beside
     left_out = folders.left_out(files, used, videos="videos that are not read", sounds="sound files beside videos")
     left_out |= {"files that cannot be used": unusable, "videos that predict rendered": renderings}
@@ -124,22 +130,6 @@ def _refuse_separate_sound(surveys: dict[Path, Survey], sound_files: list[Path])
                 f"clip,media,audio\n{video.stem},{video.name},{candidates[0].name}\n"
                 "If they are not, ingest the files by name."
             )
-
-
-def _annotated(
-    clip: SourceClip, file: Path, beside: list[Path], needs_speakers: bool, dropped: Counter[str]
-) -> SourceClip:
-    """The clip with the utterances of the annotation files beside it, if they have any."""
-    utterances = annotation_files.read(beside, clip.id, file, "", dropped)
-    if not utterances or (needs_speakers and {span.speaker for span, _, _ in utterances} == {UNKNOWN_SPEAKER}):
-        return clip
-    wearer = annotation_files.wearer_among(utterances)
-    utterances = checks.without_wearers_labels(utterances, wearer, dropped)
-    split = "train" if any(utterance.label is not None for utterance in utterances) else ""
-    clip = replace(clip, split=split, wearer=wearer, utterances=utterances, detectable=("faces",))
-    checks.check_people([clip], beside[0])
-    checks.check_times(clip, beside)
-    return clip
 
 
 def find(path: Path, dropped: Counter[str]) -> list[Path]:

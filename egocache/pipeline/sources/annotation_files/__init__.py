@@ -7,31 +7,46 @@ import glob
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Span, Utterance
 from egocache.cache_schema.leaks import folded
 from egocache.cache_schema.timing import LONGEST_CLIP_S
 from egocache.cache_schema.watching import FilePattern
-from egocache.pipeline.sources.annotation_files import elan, praat, rttm, subtitles
+from egocache.pipeline.sources.annotation_files import elan, text_formats
 from egocache.pipeline.sources.annotation_files.tiers import utterances_in
-from egocache.pipeline.sources.base import WEARER
+from egocache.pipeline.sources.base import WEARER, SourceClip
+from egocache.pipeline.sources.checks import with_speech
 from egocache.support.errors import InputError
 
 SUBTITLE_SUFFIXES = (".srt", ".vtt")
 EXPORT_SUFFIXES = (".txt", ".tsv")  # ELAN's, among much else
 SUFFIXES = (".eaf", ".textgrid", ".rttm", *SUBTITLE_SUFFIXES, *EXPORT_SUFFIXES)
 _LANGUAGE = re.compile(r"\.[a-z]{2,3}(-\w+)?$")  # as in talk.en.srt
+# The subtitles in which `predict` shows its scores, and those in which cameras log their readings.
+_NOT_SPEECH = re.compile(
+    rb"(?m)-->.*\s+(The wearer\s*(:|$)|.* to the wearer \(\d\.\d+\))|(Frame|Srt)Cnt ?:|\[iso ?:|-->.*\s+.*GPS ?\("
+)
+
+
+def first_bytes(path: Path) -> bytes:
+    """Enough to tell what a file is, without UTF-16's zeros. Nothing if it cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4096).replace(b"\0", b"")
+    return b""
 
 
 def is_annotation_file(path: Path) -> bool:
+    """Notes and plain transcripts are not, and nor are subtitles that show no speech."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES or not path.is_file():
         return False
-    try:
-        return elan.is_export(path) if suffix in EXPORT_SUFFIXES else not subtitles.shows_data(path)
-    except OSError:
-        return suffix not in EXPORT_SUFFIXES  # reading it will say what is wrong
+    top = first_bytes(path)
+    return bool(elan.EXPORTED_ROW.search(top) if suffix in EXPORT_SUFFIXES else not _NOT_SPEECH.search(top))
 
 
 class Sidecars:
@@ -66,6 +81,15 @@ class Sidecars:
         return [FilePattern(recording.parent, s + end) for s in stems for end in (".eaf", ".textgrid", ".rttm", ".srt")]
 
 
+def annotated(
+    clip: SourceClip, files: Sequence[Path], recording: Path, tiers: str, dropped: Counter[str]
+) -> SourceClip:
+    """The clip with the utterances of these files. Unless it names its wearer, that is the speaker called "wearer"."""
+    utterances = read(files, clip.id, recording, tiers, dropped)
+    wearer = clip.wearer or next((span.speaker for span, _, _ in utterances if span.speaker.lower() == WEARER), "")
+    return with_speech(replace(clip, wearer=wearer), utterances, " and ".join(map(str, files)), dropped)
+
+
 def read(files: Sequence[Path], clip: str, recording: Path, tiers: str, dropped: Counter[str]) -> list[Utterance]:
     """A clip's utterances, in order of time. `tiers` is the user's choice among a file's tiers, or empty."""
     turns: dict[Path, list[Utterance]] = {}
@@ -83,27 +107,22 @@ def read(files: Sequence[Path], clip: str, recording: Path, tiers: str, dropped:
     if spoken and written and any(turn.text for turn in spoken):
         dropped["subtitles of turns that have words of their own"] += len(written)
     elif spoken and written:
-        spoken = subtitles.with_words(spoken, written, dropped)
+        spoken = _with_words(spoken, written, dropped)
     unnamed = sum(utterance.span.speaker == UNKNOWN_SPEAKER for utterance in spoken or written)
     dropped["utterances that name no speaker, so are context only (`egocache export` lets you name them)"] += unnamed
     return spoken or written
 
 
-def wearer_among(utterances: Sequence[Utterance]) -> str:
-    """The speaker who is called "wearer", if there is one."""
-    return next((span.speaker for span, _, _ in utterances if span.speaker.lower() == WEARER), "")
-
-
 def _read_file(file: Path, clip: str, recording: Path, choice: str, dropped: Counter[str]) -> list[Utterance]:
     match file.suffix.lower():
         case ".srt" | ".vtt":
-            return subtitles.read_cues(file)
+            return text_formats.read_subtitles(file)
         case ".rttm":
-            return rttm.read_turns(file, {clip, recording.stem, recording.name} - {""})
+            return text_formats.read_rttm(file, {clip, recording.stem, recording.name} - {""})
         case ".eaf":
             tiers = elan.read_document(file, recording.name)
         case ".textgrid":
-            tiers = praat.read_tiers(file)
+            tiers = text_formats.read_textgrid(file)
         case ".txt" | ".tsv" | ".csv":
             tiers = elan.read_export(file)
         case _:
@@ -135,3 +154,19 @@ def _agreed(by_file: dict[Path, list[Utterance]], recording: Path) -> list[Utter
             "beside it, or name one in clips.csv, with the columns clip, media and annotations."
         )
     return next(iter(by_file.values()), [])
+
+
+def _with_words(turns: Sequence[Utterance], cues: Sequence[Utterance], dropped: Counter[str]) -> list[Utterance]:
+    """The turns, each with the words of the cues that overlap it more than any other."""
+    starts_ms, ends_ms = np.array([turn.span[1:] for turn in turns]).T
+    speakers = np.array([turn.span.speaker for turn in turns])
+    words = defaultdict(list)
+    for span, text, _ in sorted(cues, key=lambda cue: cue.span.start_ms):
+        overlaps_ms = np.minimum(ends_ms, span.end_ms) - np.maximum(starts_ms, span.start_ms)
+        if (overlaps_ms[speakers == span.speaker] > 0).any():
+            overlaps_ms[speakers != span.speaker] = 0
+        if overlaps_ms.max() > 0:
+            words[int(overlaps_ms.argmax())].append(text)
+        else:
+            dropped["subtitles at times when nobody speaks"] += 1
+    return [turn._replace(text=" ".join(words[index])) for index, turn in enumerate(turns)]

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from xml.etree import ElementTree
 
 from egocache.cache_schema.timing import to_ms
-from egocache.pipeline.sources.annotation_files.text import read_text
+from egocache.pipeline.sources.annotation_files.text_formats import read_text
 from egocache.pipeline.sources.annotation_files.tiers import Interval, Tier
 from egocache.pipeline.sources.cells import clock_seconds, transcript_check
 from egocache.support.errors import InputError
@@ -20,7 +20,7 @@ TRANSCRIPT_PROPERTY = "egocache-transcripts"
 # ELAN writes times as hh:mm:ss.ms, ss.msec and msec, in any of these forms at once.
 _NUMBER = re.compile(r"\d{1,9}([.,]\d+)?")
 _TIME_HEADER = re.compile(r"(begin time|end time|duration)( - .*)?", re.IGNORECASE)
-_EXPORTED_ROW = re.compile(r"(?im)begin time.*end time|^[^\t\n]*[^\d\s][^\t\n]*(\t[^\t\n]*)?(\t\"?\d[\d:.,]*\"?){2}")
+EXPORTED_ROW = re.compile(rb"(?im)begin time.*end time|^[^\t\n]*[^\d\s][^\t\n]*(\t[^\t\n]*)?(\t\"?\d[\d:.,]*\"?){2}")
 
 
 def read_document(path: Path, recording: str) -> list[Tier]:
@@ -70,12 +70,6 @@ def _tiers_of(document: ElementTree.Element, recording: str) -> list[Tier]:
 
 def _tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
-
-
-def is_export(path: Path) -> bool:
-    """Whether a text file begins like ELAN's export, and not like notes or a plain transcript."""
-    with path.open("rb") as file:
-        return bool(_EXPORTED_ROW.search(file.read(4096).replace(b"\0", b"").decode(errors="replace")))
 
 
 def read_export(path: Path) -> list[Tier]:
