@@ -7,9 +7,10 @@ from urllib.parse import urlparse
 import numpy as np
 import pytest
 from pympi.Elan import Eaf
-from support import CHEAP, TINY_WHISPER, snapshot, write_tables
+from support import CHEAP, snapshot, write_tables
 
 import egocache
+from egocache.cache_schema.entry import Steps
 from egocache.exchange.tables import export_tables
 from egocache.pipeline.builtin.transcript import Transcript
 from egocache.support.errors import InputError
@@ -88,17 +89,25 @@ def test_elan_files_link_the_media_and_offer_the_labels(cache, dataset):
 
 @pytest.mark.parametrize("elan", [False, True])
 def test_corrected_transcripts_are_kept_and_untouched_ones_change_nothing(dataset, monkeypatch, elan):
-    monkeypatch.setattr(Transcript, "encode", lambda _, speech: [{"values": np.array(["-Hi"], object)} for _ in speech])
-    egocache.extract(dataset.folder, stages=["transcript"], settings=TINY_WHISPER)
+    def summarise(stage, clip, heard):
+        """Stands in for Whisper."""
+        count = len(clip.spans)
+        columns = {"values": np.full(count, "-Hi", object), "from_whisper": np.ones(count, bool)}
+        return Steps(np.arange(count), np.zeros(count), np.ones(count, bool), columns)
+
+    monkeypatch.setattr(Transcript, "listens_to", lambda stage, clip: [])
+    monkeypatch.setattr(Transcript, "summarise", summarise)
+    english = {"transcript.language": "en"}
+    egocache.extract(dataset.folder, stages=["transcript"], settings=english)
     export("out", elan)
     assert "-Hi" in Path("out/clip0.eaf" if elan else "out/utterances.csv").read_text()
-    assert egocache.extract("out", stages=["transcript"], settings=TINY_WHISPER).computed == 0
+    assert egocache.extract("out", stages=["transcript"], settings=english).computed == 0
 
     if elan:
         edit_tier("out/clip0.eaf", "a", ["High"])
     else:
         edit_rows("out/utterances.csv", lambda rows: (rows[0].update(transcript="High"), rows.reverse()))
-    assert egocache.extract("out", stages=["transcript"], settings=TINY_WHISPER).computed == 1
+    assert egocache.extract("out", stages=["transcript"], settings=english).computed == 1
     export("later", elan)
     egocache.ingest("later")
     texts = [u.text for utterances in egocache.open().catalog.utterances.values() for u in utterances]
