@@ -1,9 +1,12 @@
 """The HTML report."""
 
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from egocache.api.opening import Location, open, run_and_cache
-from egocache.support.terminal import Described
+from egocache.api.opening import Location, runs_and_cache
+from egocache.support.outputs import Output
+
+if TYPE_CHECKING:
+    from egocache.reporting import Report
 
 
 def report(
@@ -14,12 +17,11 @@ def report(
     skip_incomplete: bool = False,
     cache: Location | None = None,
     device: str = "auto",
-) -> Described:
+    trust_code: bool = False,
+) -> "Report":
     """Write one offline HTML file on a cache and, side by side, any runs. It shows faces unless told not to."""
-    from egocache.heads.runs.run import Run
     from egocache.reporting import write_report
 
-    opened = run_and_cache(runs[0], cache)[1] if runs else open(cache)
-    return write_report(
-        opened, [Run(run) for run in runs], Path(out).expanduser(), faces, split, device, skip_incomplete
-    )
+    output = Output(out, "a report")
+    opened_runs, opened = runs_and_cache(runs, cache, trust_code)
+    return write_report(opened, opened_runs, output, faces, split, device, skip_incomplete)

@@ -1,14 +1,16 @@
 """The data behind the page's clip browser, within limits that keep the file small at any size of cache."""
 
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import accumulate, takewhile
+from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.upkeep.status import Status
 from egocache.reporting.clips import Presence, spread, texts_of
 from egocache.reporting.pictures import Sample, take_samples
 from egocache.reporting.runs import RunView
@@ -18,9 +20,12 @@ from egocache.support.terminal import progress
 MOST_CLIPS = 1000
 MOST_UTTERANCES = 100_000
 MOST_SAMPLES = 600
+MOST_DECODED_FRAMES = 3000  # between the samples and their keyframes, in all: it is most of a report's time
 _MOST_SAMPLES_PER_CLIP = 4
 _MOST_CHARACTERS = 500  # of one utterance
 _DECODERS = 4
+
+Wanted = Mapping[str, Sequence[Sequence[Span]]]  # by clip, as `take_samples` takes them
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Mistake:
     label: int | None
     score: float
     text: str
+    face_share: float | None  # of its frames, those with the speaker in view; None if the clip has no video
     sample: Sample | None
     link: str  # to the utterance in the browser; empty if its clip is not there
 
@@ -37,9 +43,11 @@ class Mistake:
 @dataclass
 class Browser:
     cache: Cache
+    status: Status
     views: Sequence[RunView]
     faces: bool
     clips: list[dict[str, Any]] = field(default_factory=list)
+    positions: dict[str, int] = field(default_factory=dict)  # of each clip in `clips`
     mistakes: list[list[Mistake]] = field(default_factory=list)  # for each run
     unreadable: dict[str, str] = field(default_factory=dict)  # clip -> why it has no pictures
     face_frames: int = 0  # in which a known speaker talks, in every clip of the cache
@@ -49,8 +57,13 @@ class Browser:
     def gather(self) -> None:
         cache = self.cache
         recipes = [cache.recipe(stage) for stage in cache.stages]
+        problems: dict[str, list[tuple[str, str, str]]] = {}
+        for recipe in filter(lambda recipe: recipe.current, self.status.recipes):
+            for problem in recipe.problems:
+                problems.setdefault(problem.clip, []).append((recipe.stage, problem.condition, problem.reason))
         mistaken = [example.clip for view in self.views for example, _ in view.mistakes]
-        shown = _choose_clips(cache, mistaken)
+        broken = [clip for clip, found in problems.items() if any(condition != "absent" for _, condition, _ in found)]
+        shown = _choose_clips(cache, [*mistaken, *broken])
         scores = [{e[:2]: s for e, s in zip(v.examples, v.scores.round(4).tolist(), strict=True)} for v in self.views]
 
         wanted = {}
@@ -60,15 +73,14 @@ class Browser:
             self.face_frames += presence.frames
             self.missing_face_frames += presence.missing_frames
             if clip.id in shown:
-                self.clips.append(self._describe(clip.id, presence, texts_of(cache, recipes, clip), scores))
-                if in_view := [span for span, share in presence.shares.items() if share]:
-                    wanted[clip.id] = spread(in_view, per_clip)
+                self.positions[clip.id] = len(self.clips)
+                described = self._describe(clip.id, presence, texts_of(cache, recipes, clip), scores)
+                self.clips.append(described | {"problems": problems.get(clip.id, []), "samples": []})
+                if candidates := _candidates(presence, per_clip):
+                    wanted[clip.id] = candidates
 
-        samples = self._take(recipes, dict(spread(list(wanted.items()), MOST_SAMPLES)))
-        for each in self.clips:
-            taken = samples.get(each["id"], {})
-            rows = enumerate(cache.catalog.utterances[each["id"]])
-            each["samples"] = [{"row": row, **vars(taken[u.span])} for row, u in rows if u.span in taken]
+        wanted = dict(spread(list(wanted.items()), MOST_SAMPLES))
+        self._take(recipes, wanted, MOST_DECODED_FRAMES / max(sum(map(len, wanted.values())), 1))
         self.mistakes = [self._mistakes_of(view, recipes) for view in self.views]
 
     def _describe(
@@ -99,26 +111,27 @@ class Browser:
 
     def _mistakes_of(self, view: RunView, current: Sequence[Recipe]) -> list[Mistake]:
         """Pictures come from the run's own recipes, which need not be the current ones."""
-        wanted: dict[str, list[Span]] = {}
+        wanted: dict[str, list[list[Span]]] = {}
         for (clip, span, _), _ in view.mistakes:
-            wanted.setdefault(clip, []).append(span)
+            wanted.setdefault(clip, []).append([span])
         recipes = list(view.run.scoring_recipes.values())
-        samples = self._take(recipes, wanted)
-        positions = {each["id"]: position for position, each in enumerate(self.clips)}
+        samples = self._take(recipes, wanted, math.inf)
+        clips = {clip: self.cache.clip(clip) for clip in wanted}
+        texts = {name: texts_of(self.cache, [*current, *recipes], clip) for name, clip in clips.items()}
+        shares = {name: Presence.of(self.cache, clip).shares for name, clip in clips.items()}
         mistakes = []
         for (clip, span, label), score in view.mistakes:
-            texts = texts_of(self.cache, [*current, *recipes], self.cache.clip(clip))
-            link = f"#clip-{positions[clip]}-{list(texts).index(span)}" if clip in positions else ""
-            sample = samples.get(clip, {}).get(span)
-            mistakes.append(Mistake(clip, span, label, score, _shortened(texts[span]), sample, link))
+            link = f"#clip-{self.positions[clip]}-{list(texts[clip]).index(span)}" if clip in self.positions else ""
+            text, sample = _shortened(texts[clip][span]), samples.get(clip, {}).get(span)
+            mistakes.append(Mistake(clip, span, label, score, text, shares[clip].get(span), sample, link))
         return mistakes
 
-    def _take(self, recipes: Sequence[Recipe], wanted: Mapping[str, Sequence[Span]]) -> dict[str, dict[Span, Sample]]:
-        """A video that is gone or damaged costs its pictures, and not the report."""
+    def _take(self, recipes: Sequence[Recipe], wanted: Wanted, most_decoded: float) -> dict[str, dict[Span, Sample]]:
+        """Takes pictures, and adds them to their clips. A video that is gone or damaged costs only its own."""
 
         def take(clip: str) -> dict[Span, Sample]:
             try:
-                return take_samples(self.cache, recipes, self.cache.clip(clip), wanted[clip])
+                return take_samples(self.cache, recipes, self.cache.clip(clip), wanted[clip], most_decoded)
             except EgocacheError as error:
                 self.unreadable[clip] = str(error)
                 return {}
@@ -130,8 +143,36 @@ class Browser:
             for clip, taken in zip(wanted, pool.map(take, wanted), strict=True):
                 samples[clip] = taken
                 self.samples += len(taken)
+                if clip in self.positions:
+                    self._add_samples(clip, taken)
                 advance(1)
         return samples
+
+    def _add_samples(self, clip: str, taken: Mapping[Span, Sample]) -> None:
+        """A picture replaces an earlier one of its utterance, so that a mistake's is the one on its card."""
+        rows = {utterance.span: row for row, utterance in enumerate(self.cache.catalog.utterances[clip])}
+        described = self.clips[self.positions[clip]]
+        added = [{"row": rows.get(span), **vars(sample)} for span, sample in taken.items()]
+        replaced = {rows[span] for span in taken if span in rows}
+        kept = [sample for sample in described["samples"] if sample["row"] not in replaced]
+        described["samples"] = sorted([*kept, *added], key=lambda sample: sample["time_s"])
+
+
+def _candidates(presence: Presence, count: int) -> list[list[Span]]:
+    """For each of up to `count` pictures, the spans that it may come from, the most wanted first.
+
+    Each picture has its own part of the utterances. Last comes the whole part, with its pauses, where a face was
+    not encoded.
+    """
+    spans = sorted((span for span, share in presence.shares.items() if share), key=lambda span: span.start_ms)
+    count = min(count, len(spans))
+    if not count:
+        return []
+    parts = [spans[start:stop] for start, stop in pairwise(len(spans) * part // count for part in range(count + 1))]
+    return [
+        [*part[len(part) // 2 :], *part[: len(part) // 2], Span(part[0].speaker, part[0].start_ms, part[-1].end_ms)]
+        for part in parts
+    ]
 
 
 def _choose_clips(cache: Cache, first: Sequence[str]) -> set[str]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
+from egocache.heads.scoring.metrics import Ranking, calibration_curve
+
 Line = Sequence[tuple[float, float | None]]  # (x, y); a y of None is left out
 
 _MOST_TICKS = 6
-_MOST_CURVE_POINTS = 200
-_CALIBRATION_BINS = 10
+_CURVE_POINTS = 200
 
 
 @dataclass(frozen=True)
@@ -50,22 +51,20 @@ class Chart:
         if not drawn:
             return None
         xs, ys = ((0, 1), (0, 1)) if unit else zip(*(point for line in drawn.values() for point in line), strict=True)
-        x = Axis.spanning(x_label, xs, smallest_step=not unit and all(value == int(value) for value in xs))
+        is_count = not unit and all(value == int(value) for value in xs)
+        x = Axis.spanning(x_label, xs, smallest_step=1 if is_count else 0)
         return cls(title, x, Axis.spanning(y_label, ys), drawn)
 
 
-def precision_recall(is_wanted: npt.NDArray[np.bool_], scores: npt.NDArray[np.float64]) -> Line:
-    """Precision is interpolated and ties enter together, as in the mAP: the area below is the class's AP."""
-    if not is_wanted.any():
+def precision_recall(labels: npt.ArrayLike, scores: npt.ArrayLike, positive: bool) -> Line:
+    """One class's curve at evenly spaced recalls. The area below it is that class's part of the mAP."""
+    if not (curves := Ranking(labels, scores).curves()):
         return []
-    _, rank = np.unique(-scores, return_inverse=True)
-    hits = np.bincount(rank, is_wanted).cumsum()
-    precision = np.maximum.accumulate((hits / np.bincount(rank).cumsum())[::-1])[::-1]
-    recall = np.linspace(0, 1, _MOST_CURVE_POINTS)
-    return list(zip(recall.tolist(), precision[(hits / hits[-1]).searchsorted(recall)].tolist(), strict=True))
+    recall, precision = curves[0 if positive else 1]
+    shown = np.linspace(0, 1, _CURVE_POINTS)
+    return list(zip(shown.tolist(), precision[recall.searchsorted(shown)].tolist(), strict=True))
 
 
-def calibration(labels: npt.NDArray[np.bool_], scores: npt.NDArray[np.float64]) -> Line:
-    """In each tenth of the range that has any, the mean score and the share of positives."""
-    bins = np.minimum(scores * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
-    return [(float(scores[bins == each].mean()), float(labels[bins == each].mean())) for each in np.unique(bins)]
+def calibration(labels: npt.ArrayLike, scores: npt.ArrayLike) -> Line:
+    mean_scores, positive_shares, _ = calibration_curve(labels, scores)
+    return list(zip(mean_scores.tolist(), positive_shares.tolist(), strict=True))

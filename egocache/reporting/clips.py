@@ -8,13 +8,15 @@ from typing import TypeVar
 
 import numpy as np
 
-from egocache.cache_schema.annotations import MAX_GAP_S, UNKNOWN_SPEAKER, Boxes, Span
+from egocache.cache_schema.annotations import MAX_GAP_S, UNKNOWN_SPEAKER, Span
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.catalog import read_boxes
 from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.timing import GRID_HZ, frames_of
+from egocache.heads.scoring.scored_split import in_view
+from egocache.support.arrays import Array
 
 T = TypeVar("T")
 
@@ -40,10 +42,11 @@ class Presence:
         shares = {}
         for speaker, spans in by_speaker.items():
             frames = [np.arange(each.start, each.stop) for each in map(_frames, spans)]
-            in_view = ~np.isnan(boxes.at(speaker, np.concatenate(frames))[:, 0])
-            for span, part in zip(spans, np.split(in_view, list(accumulate(map(len, frames)))), strict=False):
+            has_face = in_view(boxes, speaker, np.concatenate(frames))
+            for span, part in zip(spans, np.split(has_face, list(accumulate(map(len, frames)))), strict=False):
                 shares[span] = float(part.mean())
-        return cls(shares, {person: _stretches_ms(boxes, index) for index, person in enumerate(boxes.people)})
+        tracks_ms = np.split(boxes.time_ms, np.flatnonzero(np.diff(boxes.person)) + 1) if len(boxes) else []
+        return cls(shares, dict(zip(boxes.people, map(_stretches_ms, tracks_ms), strict=True)))
 
     @property
     def frames(self) -> int:
@@ -58,18 +61,17 @@ def _frames(span: Span) -> range:
     return frames_of(span.start_ms, span.end_ms)
 
 
-def _stretches_ms(boxes: Boxes, person: int) -> list[tuple[int, int]]:
-    times_ms = boxes.time_ms[boxes.person == person]
+def _stretches_ms(times_ms: Array) -> list[tuple[int, int]]:
     gaps = np.flatnonzero(np.diff(times_ms) > max(1000 * MAX_GAP_S + 1, times_ms[-1] / _TIMELINE_STEPS))
     starts_ms, ends_ms = times_ms[np.r_[0, gaps + 1]], times_ms[np.r_[gaps, -1]] + 1000 // GRID_HZ
     return list(zip(starts_ms.tolist(), ends_ms.tolist(), strict=True))
 
 
 def texts_of(cache: Cache, recipes: Iterable[Recipe], clip: Clip) -> dict[Span, str]:
-    """Each utterance's words: those of the `transcript` stage if it is among the recipes, else the dataset's."""
+    """Each utterance's words: those of a stage that transcribes, if one is among the recipes, else the dataset's."""
     texts = {span: text for span, text, _ in cache.catalog.utterances[clip.id]}
     for recipe in in_order(recipes):
-        if recipe.stage == "transcript" and standing(cache.store, recipe, clip).group:
+        if recipe.traits.role == "words" and standing(cache.store, recipe, clip).group:
             entry = cache.entry(recipe, clip.id)
             steps = entry.read(entry.rows_in_order)
             heard = zip(steps.track, steps.columns["values"].ravel(), strict=True)

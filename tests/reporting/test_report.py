@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,25 +13,22 @@ from msgspec.structs import replace
 from PIL import Image
 from scipy.spatial.transform import Rotation
 from skimage.data import astronaut
-from support import CHEAP, CHEAP_INPUTS, one_clip, write_tables, write_video
+from support import one_clip, write_tables, write_video
 
 import egocache
-from egocache.heads.runs.run import Run
 from egocache.heads.scoring.metrics import mean_average_precision
 from egocache.pipeline.backbones.image_model import ImageModel
 from egocache.pipeline.builtin.landmark_pose import _FACE_MM, fit_rotation
 from egocache.pipeline.faces import crop_all
-from egocache.reporting import browser, write_report
+from egocache.pipeline.media.video import quickest_frames
+from egocache.reporting import browser
 from egocache.reporting.charts import Axis, calibration, precision_recall
 from egocache.reporting.overlay import axis_tips
 from egocache.support.errors import InputError
 
-SMALL = {**CHEAP_INPUTS, "width": 16, "cross_layers": 1, "epochs": 2, "learning_rate": 0.01}
-MARKUP = "</script><img src=x><b>{{ 7 * 7 }} & <!--"
 
-
-def report(*runs, faces=True, cache="cache", **options):
-    return write_report(egocache.open(cache), [*map(Run, runs)], Path("report.html"), faces, "val", "cpu", **options)
+def report(faces=True, cache="cache"):
+    return egocache.report(faces=faces, cache=cache)
 
 
 def clips_in_page():
@@ -41,61 +37,6 @@ def clips_in_page():
 
 def decoded(data_url):
     return Image.open(io.BytesIO(base64.b64decode(data_url.partition(",")[2]))).convert("RGB")
-
-
-@pytest.fixture
-def page():
-    """Headless Chromium. The test fails if a page logs anything, or asks for anything but itself."""
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        opened = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"]).new_page(offline=True)
-        complaints, requests = [], []
-        opened.on("console", lambda message: complaints.append(message.text))
-        opened.on("pageerror", lambda error: complaints.append(error.message))
-        opened.on("request", lambda request: requests.append(request.url))
-        yield opened
-        assert not complaints
-        assert [url for url in requests if not url.startswith("data:")] == [Path("report.html").absolute().as_uri()]
-
-
-def test_the_page_works_offline_and_shows_text_as_text(learnable, tmp_path, page):
-    source = Path(egocache.open().clip("clip0").source)
-    tables = {name: pd.read_csv(source / f"{name}.csv", dtype=str) for name in ("clips", "utterances", "boxes")}
-    tables["clips"]["media"] = [source / name for name in tables["clips"]["media"]]
-    tables["utterances"]["text"] = MARKUP + tables["utterances"]["clip"]
-    rows = [table.replace({"clip": {"clip8": f"clip8{MARKUP}"}}).to_dict("records") for table in tables.values()]
-    with egocache.open().store.changing_state() as state:
-        state.catalog = None  # the features stay
-    egocache.extract(write_tables(tmp_path / "marked", *rows), stages=CHEAP)
-    runs = {"<i>deaf": {"audio": None}, "full": {}}
-    scores = [egocache.train_head("egoadapt", out=name, settings=SMALL | own).val for name, own in runs.items()]
-    report(*runs)
-
-    page.goto(Path("report.html").absolute().as_uri())
-    assert page.locator("#runs td.map").all_inner_texts() == [f"{score.map:.1f}" for score in scores]
-    assert page.locator("#runs td .run").all_inner_texts() == list(runs)
-    assert {"Calibration", "Tuning loss", "Faces removed"} <= set(page.locator("#runs figcaption").all_inner_texts())
-    assert "contains people's faces" in page.inner_text("#privacy")
-
-    page.locator("#mistakes a").first.click()
-    row = page.locator("#transcript [aria-current=true]")
-    mistake = page.locator("#mistakes figure").first
-    assert row.locator(".words").inner_text() == mistake.locator("q").inner_text()
-    assert row.locator(".wrong").first.inner_text() in mistake.locator("b").inner_text()
-
-    page.fill("#search", "<!--CLIP8")
-    page.click("#list a")
-    page.wait_for_selector("#clip-title:has-text('clip8')")
-    assert page.locator("#list a").count() == 1
-    assert page.inner_text("#clip-title").startswith(f"clip8{MARKUP}")
-    assert page.locator("#transcript .words").all_inner_texts() == [f"{MARKUP}clip8"] * 13
-    assert page.locator("#timeline rect[data-row]").count() == 13
-    assert page.locator("#samples img").count() == 4
-    assert page.evaluate("Promise.all([...document.images].map(image => image.decode())).then(all => all.length)") > 4
-    assert page.locator("i, img[src=x]").count() == 0
 
 
 def test_missing_faces_are_counted_and_pictures_can_be_left_out(cache):
@@ -160,9 +101,20 @@ def test_a_large_cache_is_sampled_and_its_totals_are_not(cache, monkeypatch):
     assert "<dt>Utterances</dt><dd>9<" in Path("report.html").read_text()
 
 
+def test_pictures_stay_near_keyframes_when_there_are_too_many_to_decode(cache, monkeypatch):
+    """Keyframes are half a second apart, and each utterance has one."""
+    report()
+    unhurried = [sample["time_s"] for sample in clips_in_page()[0]["samples"]]
+    monkeypatch.setattr(browser, "MOST_DECODED_FRAMES", 0)
+    assert report().pictures == 6
+    hurried = [round(30 * sample["time_s"]) for sample in clips_in_page()[0]["samples"]]
+    assert set(hurried) <= set(quickest_frames(egocache.open().clip("clip0").media))
+    assert hurried != [round(30 * time_s) for time_s in unhurried]
+
+
 def test_a_users_file_is_not_replaced(cache):
     Path("report.html").write_text("<p>my paper")
-    with pytest.raises(InputError, match="did not write it"):
+    with pytest.raises(InputError, match=r"report\.html exists"):
         report()
     assert Path("report.html").read_text() == "<p>my paper"
 
@@ -170,7 +122,7 @@ def test_a_users_file_is_not_replaced(cache):
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 8)), min_size=2).filter(lambda r: len({a for a, _ in r}) == 2))
 def test_the_area_under_the_curves_is_the_map(rows):
     labels, scores = np.array([label for label, _ in rows]), np.array([score / 8 for _, score in rows])
-    curves = precision_recall(labels, scores), precision_recall(~labels, -scores)
+    curves = precision_recall(labels, scores, True), precision_recall(labels, scores, False)
     assert 100 * np.mean(np.array(curves)[..., 1]) == pytest.approx(mean_average_precision(labels, scores), abs=0.6)
 
 

@@ -1,23 +1,22 @@
-"""Scores a run. Published numbers differ in what a row is, so every score here says which unit it uses."""
+"""Evaluating one model. Published numbers differ in what a row is, so every score here says which unit it uses."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from typing import get_args
 
-import numpy as np
-
+from egocache.cache_schema.annotations import UNKNOWN_SPEAKER
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.dataset import select
-from egocache.heads.runs.run import Run
-from egocache.heads.scoring.metrics import accuracy, calibration_error, map_interval, mean_average_precision
+from egocache.heads.scoring.applied_run import AppliedRun
+from egocache.heads.scoring.intervals import Jackknife
+from egocache.heads.scoring.metrics import accuracy, calibration_error
+from egocache.heads.scoring.models import Model, cache_split, score_split
 from egocache.heads.scoring.robustness import Robustness, measure_robustness
-from egocache.heads.scoring.scored_split import Scored, in_view
+from egocache.heads.scoring.scored_split import ScoredSplit, Unit
 from egocache.support.errors import InputError
-from egocache.support.files import write_csv
+from egocache.support.files import csv_bytes
+from egocache.support.outputs import Output
 from egocache.support.terminal import percent, some, table
-
-Unit = Literal["utterance", "frame", "face frame"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,8 @@ class Score:
     unknown_speakers: bool  # whether speaker "-1" is kept
     rows: int
     map: float | None  # None unless both labels occur
-    map_interval: tuple[float, float] | None  # 95%, by resampling clips
+    map_interval: tuple[float, float] | None  # 95%, by resampling groups
+    why_no_interval: str | None
     accuracy: float
 
 
@@ -34,7 +34,7 @@ class Score:
 class Evaluation:
     """`map` and `accuracy` are in percent, per utterance, and without unknown speakers."""
 
-    run: str
+    run: str  # or a file of scores, or the members of an ensemble joined by " + "
     cache: str
     split: str
     map: float | None
@@ -43,9 +43,10 @@ class Evaluation:
     inputs: dict[str, str]  # the recipe of each role that was read
     utterances: int
     coverage: float  # the share of the split's utterances that were scored
-    skipped_clips: list[str]
+    skipped_clips: list[str]  # those with an utterance that was not
     scores: list[Score]
     robustness: Robustness | None
+    remarks: list[str]
 
     def describe(self) -> str:
         headline = f"mAP {percent(self.map)}, accuracy {self.accuracy:.1f}"
@@ -59,17 +60,16 @@ class Evaluation:
         ]
         lines = [
             f"{self.split}: {headline}, on {self.utterances:,} utterances of known speakers",
+            f"Scored {self.run} on the cache {self.cache}",
             f"Expected calibration error {self.calibration_error:.3f}. Inputs from the cache: {inputs}\n",
             table(("Unit", "Unknown speakers", "Rows", "mAP", "95% interval", "Accuracy"), rows),
+            *dict.fromkeys(f"No interval: {s.why_no_interval}." for s in self.scores if s.why_no_interval),
         ]
-        titles = {"snr_db": "SNR (dB)", "faces_removed": "Share of faces removed", "people": "People", "clips": "Clip"}
-        for name, points in vars(self.robustness).items() if self.robustness else ():
-            if points:
-                cells = [(p.at, f"{p.utterances:,}", percent(p.map), percent(p.accuracy)) for p in points]
-                lines += ["", table((titles[name], "Utterances", "mAP", "Accuracy"), cells)]
+        if self.robustness:
+            lines.append(self.robustness.describe())
         if self.skipped_clips:
             lines.append(f"This covers {self.coverage:.1%} of the split. Left out: {some(self.skipped_clips)}.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.remarks])
 
 
 def has_val(cache: Cache) -> bool:
@@ -80,58 +80,57 @@ def has_val(cache: Cache) -> bool:
 
 
 def evaluate(
-    run: Run,
+    model: Model | Sequence[Model],
     cache: Cache,
     split: str,
     device: str,
     skip_incomplete: bool,
-    predictions: Path | None = None,
+    predictions: Output | None = None,
     robustness: bool = False,
     without: Sequence[str] = (),
 ) -> Evaluation:
-    if predictions and predictions.is_dir():
-        raise InputError(f"--predictions {predictions} is a folder. Name a file, such as {predictions / 'scores.csv'}.")
-    scored = Scored.of(run, cache, split, device, labelled=True, skip_incomplete=skip_incomplete, without=without)
-    known_count = len(select(cache, split, labelled=True, unknown_speakers=False))
+    """Several models are scored as one ensemble."""
+    models = model if isinstance(model, Sequence) else [model]
+    scored = score_split(models, cache, split, device, skip_incomplete=skip_incomplete, without=without)
+    wanted = select(cache, cache_split(split), labelled=True, unknown_speakers=False)
     if not scored.is_known.any():
         raise InputError(f"No clip of split '{split}' with a known speaker has its features. Extract them first.")
+    curves = None
+    if robustness:
+        if not isinstance(scored, AppliedRun):
+            raise InputError("--robustness applies one run again. It takes no file, ensemble or out-of-fold scores.")
+        curves = measure_robustness(scored, split)
     if predictions:
-        rows = zip(scored.data.examples, scored.utterance_scores.tolist(), scored.is_known, strict=True)
-        write_csv(predictions, ["id", "label", "score"], [(e.id, e.label, score) for e, score, known in rows if known])
+        rows = zip(scored.examples, scored.utterance_scores.tolist(), scored.is_known, strict=True)
+        predictions.write(csv_bytes(["id", "label", "score"], [(e.id, e.label, s) for e, s, known in rows if known]))
     headline, *_ = scores = list(_scores(scored))
+    labels, values, _ = scored.rows()
     return Evaluation(
-        run=str(run.path),
+        run=" + ".join(str(each.path) for each in models),
         cache=str(cache.store.root),
         split=split,
         map=headline.map,
         accuracy=headline.accuracy,
-        calibration_error=calibration_error(*scored.headline),
-        inputs={role: recipe.name for role, recipe in scored.data.recipes.items()},
+        calibration_error=calibration_error(labels, values),
+        inputs=scored.inputs,
         utterances=headline.rows,
-        coverage=headline.rows / known_count,
-        skipped_clips=scored.data.skipped_clips,
+        coverage=headline.rows / len(wanted),
+        skipped_clips=sorted({example.clip for example in set(wanted) - set(scored.examples)}),
         scores=scores,
-        robustness=measure_robustness(scored, split) if robustness else None,
+        robustness=curves,
+        remarks=scored.remarks,
     )
 
 
-def _scores(scored: Scored) -> Iterator[Score]:
-    labels, is_known = scored.labels, scored.is_known
-    _, clips = np.unique([example.clip for example in scored.data.examples], return_inverse=True)
-    owner = np.repeat(np.arange(len(labels)), [len(frames) for frames in scored.frame_scores])
-    frame_scores = np.concatenate(scored.frame_scores)
-    has_face = np.concatenate([in_view(boxes, e.span.speaker, e) for e, boxes in scored.with_boxes()])
-    # For each unit, the example that each row belongs to, and the row's score.
-    units: dict[Unit, tuple[np.ndarray, np.ndarray]] = {
-        "utterance": (np.arange(len(labels)), scored.utterance_scores),
-        "frame": (owner, frame_scores),
-        "face frame": (owner[has_face], scored.utterance_scores[owner[has_face]]),  # as a submission scores them
-    }
-    for unit, (examples, values) in units.items():
-        for keep_unknown in False, True:
-            if (kept := is_known[examples] | keep_unknown).any():
-                pair = labels[examples[kept]], values[kept]
-                interval = map_interval(*pair, clips[examples[kept]])
-                yield Score(
-                    unit, keep_unknown, int(kept.sum()), mean_average_precision(*pair), interval, accuracy(*pair)
-                )
+def _scores(scored: ScoredSplit) -> Iterator[Score]:
+    """Every unit with both rules for unknown speakers, unless the model left out some that could be kept."""
+    clips = {example.clip for example in scored.examples}
+    utterances = (utterance for clip in clips for utterance in scored.cache.catalog.utterances[clip])
+    has_unknown = any(u.span.speaker == UNKNOWN_SPEAKER and u.label is not None for u in utterances)
+    for unit in get_args(Unit):
+        for keep_unknown in [False] if has_unknown and scored.is_known.all() else [False, True]:
+            labels, values, groups = scored.rows(unit, keep_unknown)
+            if len(labels):
+                score = Jackknife.of(labels, values, groups).score()
+                interval, reason = score.interval, score.why_no_interval
+                yield Score(unit, keep_unknown, len(labels), score.value, interval, reason, accuracy(labels, values))

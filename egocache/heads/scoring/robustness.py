@@ -3,6 +3,7 @@
 Every figure is per utterance and without unknown speakers, like the headline score.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,16 +14,18 @@ import numpy.typing as npt
 import torch
 
 from egocache.cache_schema.dataset import Batch, UtteranceDataset
+from egocache.heads.batching.in_memory import in_memory_if_small
 from egocache.heads.head import dataset_for
-from egocache.heads.inputs import EVALUATION_NOISE, follower_command, is_follower
+from egocache.heads.inputs import follower_command
+from egocache.heads.scoring.applied_run import AppliedRun
 from egocache.heads.scoring.metrics import accuracy, mean_average_precision
-from egocache.heads.scoring.scored_split import Scored, in_view
+from egocache.heads.scoring.scored_split import in_view
+from egocache.support.arrays import Floats
 from egocache.support.digests import digest_json
-from egocache.support.terminal import log
+from egocache.support.terminal import percent, table
 
-_CLEAN_STAGE = "whisper"
 _DRAWN_FRAMES = 1 << 12  # the draws repeat after this many
-_SHARES_REMOVED = (0.0, 0.25, 0.5, 0.75, 1.0)
+_SHARES_REMOVED = (0.25, 0.5, 0.75, 1.0)
 
 
 @dataclass(frozen=True)
@@ -37,71 +40,104 @@ class Point:
 class Robustness:
     snr_db: list[Point]  # Fig. 8 of EgoAdapt; empty without noisy features
     faces_removed: list[Point]  # by the share of frames; empty for a head that sees no faces
-    people: list[Point]  # whose faces are in view during the utterance
+    people: list[Point]  # whose faces are in view during the utterance; empty for data with no face boxes
     clips: list[Point]  # Fig. 7
+    remarks: list[str]
+
+    def describe(self) -> str:
+        curves = {
+            "SNR (dB)": self.snr_db,
+            "Share of faces removed": self.faces_removed,
+            "People": self.people,
+            "Clip": self.clips,
+        }
+        lines = []
+        for title, points in curves.items():
+            if points:
+                cells = [(p.at, f"{p.utterances:,}", percent(p.map), percent(p.accuracy)) for p in points]
+                lines += ["", table((title, "Utterances", "mAP", "Accuracy"), cells)]
+        return "\n".join([*lines, *self.remarks])
 
 
-def measure_robustness(scored: Scored, split: str) -> Robustness:
-    people = [sum(bool(in_view(boxes, p, e).any()) for p in boxes.people) for e, boxes in scored.with_boxes()]
+def measure_robustness(scored: AppliedRun, split: str) -> Robustness:
+    data = scored.data.subset(scored.examples)
+    snr_db, remarks = _against_noise(scored, data, split)
+    people = _people_in_view(scored)
     return Robustness(
-        snr_db=_against_noise(scored, split),
-        faces_removed=_against_missing_faces(scored),
-        people=_grouped(scored, people),
-        clips=_grouped(scored, [example.clip for example in scored.data.examples]),
+        snr_db=snr_db,
+        faces_removed=_against_missing_faces(scored, data),
+        people=_grouped(scored, people) if any(people) else [],
+        clips=_grouped(scored, [example.clip for example in scored.examples]),
+        remarks=remarks,
     )
 
 
-def _point(at: float | str, labels: npt.ArrayLike, scores: npt.NDArray[np.float64]) -> Point:
+def _point(at: float | str, labels: npt.ArrayLike, scores: Floats) -> Point:
     return Point(at, len(scores), mean_average_precision(labels, scores), accuracy(labels, scores))
 
 
-def _grouped(scored: Scored, keys: Sequence[int] | Sequence[str]) -> list[Point]:
-    labels, scores, group = (
-        np.asarray(each)[scored.is_known] for each in (scored.labels, scored.utterance_scores, keys)
-    )
-    return [_point(key, labels[group == key], scores[group == key]) for key in np.unique(group).tolist()]
+def _grouped(scored: AppliedRun, keys: Sequence[int] | Sequence[str]) -> list[Point]:
+    labels, scores, _ = scored.rows()
+    rows_by_key = defaultdict(list)
+    for row, key in enumerate(np.asarray(keys)[scored.is_known].tolist()):
+        rows_by_key[key].append(row)
+    return [_point(key, labels[rows], scores[rows]) for key, rows in sorted(rows_by_key.items())]
 
 
-def _rescored(scored: Scored, at: float, data: UtteranceDataset, edits: list[Callable[[Batch], Batch]]) -> Point:
-    """The mean over the edits."""
-    scorer, labels = scored.scorer, scored.labels[scored.is_known]
-    points = [
-        _point(at, labels, scorer.probabilities(scorer.logits(data, e).utterances)[scored.is_known]) for e in edits
+def _people_in_view(scored: AppliedRun) -> list[int]:
+    """For each example, how many people have a face box in any of its frames."""
+    return [
+        sum(bool(in_view(boxes, person, example.frames).any()) for person in boxes.people_near(example.frames))
+        for examples, boxes in scored.with_boxes()
+        for example in examples
     ]
-    maps = [point.map for point in points if point.map is not None]
-    return Point(at, len(labels), fmean(maps) if maps else None, fmean(point.accuracy for point in points))
 
 
-def _against_noise(scored: Scored, split: str) -> list[Point]:
-    cache, recipes = scored.data.cache, scored.data.recipes
-    role = next((role for role, recipe in recipes.items() if recipe.stage == _CLEAN_STAGE), None)
-    if role is None:
-        return []
-    noisy = cache.recipe(EVALUATION_NOISE) if EVALUATION_NOISE in cache.current else None
-    is_match = noisy is not None and is_follower(noisy, recipes[role])
-    if noisy is None or not is_match or cache.gaps(noisy, scored.data.clips):
-        stage, leaders = (
-            (noisy.name, {}) if noisy and is_match else (EVALUATION_NOISE, {EVALUATION_NOISE: recipes[role]})
-        )
-        mend = follower_command(cache, [stage], leaders, "--split", split)
-        log.warning("For scores against SNR, first run: %s", mend)
-        return []
-    data = dataset_for(scored.scorer.head.settings, cache, {**recipes, role: noisy}, scored.data.examples)
-    draws = noisy.settings["variants"]
+def _rescored(scored: AppliedRun, data: UtteranceDataset, edits: Sequence[Callable[[Batch], Batch]]) -> list[Point]:
+    """A point for each edit of the batches, numbered from 0."""
+    scorer, labels = scored.scorer, scored.labels[scored.is_known]
+    loaded = in_memory_if_small(data, scorer.slope.device)
+    scores = (scorer.probabilities(scorer.logits(loaded, edit).utterances)[scored.is_known] for edit in edits)
+    return [_point(number, labels, each) for number, each in enumerate(scores)]
+
+
+def _against_noise(scored: AppliedRun, data: UtteranceDataset, split: str) -> tuple[list[Point], list[str]]:
+    """The curve or, if the noisy features are lacking, a remark on how to get them."""
+    cache, recipes = scored.cache, data.recipes
+    stages = {role: stage for role, recipe in recipes.items() if (stage := recipe.traits.evaluation_noise)}
+    if not stages:
+        return [], []
+    role, stage = next(iter(stages.items()))
+    noisy = cache.recipe(stage) if stage in cache.current else None
+    if noisy is None or not noisy.has_backbone_of(recipes[role]):
+        extract = follower_command(cache, [stage], {stage: recipes[role]}, "--split", split)
+        return [], [f"For scores against SNR, first run: {extract}"]
+    if cache.gaps(noisy, data.clips):
+        return [], [f"For scores against SNR, first run: {cache.extract_command([noisy.name], '--split', split)}"]
 
     def with_variant(variant: int, batch: Batch) -> Batch:
         return batch.replacing(role, replace(batch[role], values=batch[role].values[:, :, variant]))
 
-    return [
-        _rescored(scored, snr_db, data, [partial(with_variant, index * draws + draw) for draw in range(draws)])
-        for index, snr_db in enumerate(noisy.settings["snr_db"])
-    ]
+    heard = dataset_for(scored.scorer.head.settings, cache, {**recipes, role: noisy}, data.examples)
+    variants = _rescored(scored, heard, [partial(with_variant, v) for v in range(noisy.columns["values"].shape[0])])
+    draws = len(variants) // len(noisy.traits.snr_db)
+    curve = []
+    for index, snr_db in enumerate(noisy.traits.snr_db):
+        points = variants[index * draws :][:draws]
+        maps = [point.map for point in points if point.map is not None]
+        mean_accuracy = fmean(point.accuracy for point in points)
+        curve.append(Point(snr_db, points[0].utterances, fmean(maps) if maps else None, mean_accuracy))
+    return curve, []
 
 
-def _against_missing_faces(scored: Scored) -> list[Point]:
-    roles = [role for role, recipe in scored.data.recipes.items() if recipe.tracks == "person"]
-    shares = _SHARES_REMOVED if roles else ()
-    return [_rescored(scored, share, scored.data, [partial(remove_faces, roles, share)]) for share in shares]
+def _against_missing_faces(scored: AppliedRun, data: UtteranceDataset) -> list[Point]:
+    clips = [scored.cache.clip(clip) for clip in data.clips]
+    roles = [role for role, r in data.recipes.items() if r.tracks == "person" and "faces" in r.inputs(clips[0].facets)]
+    if not (roles and any(clip.media and clip.annotations["faces"] for clip in clips)):
+        return []
+    labels, scores, _ = scored.rows()
+    thinned = _rescored(scored, data, [partial(remove_faces, roles, share) for share in _SHARES_REMOVED])
+    return [_point(0.0, labels, scores), *(replace(p, at=at) for p, at in zip(thinned, _SHARES_REMOVED, strict=True))]
 
 
 def remove_faces(roles: Sequence[str], share: float, batch: Batch) -> Batch:

@@ -1,8 +1,10 @@
-"""A run applied to one split: the starting point of every kind of evaluation."""
+"""A model's scores for the utterances of one split, and the rows that a metric is computed on."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -10,90 +12,100 @@ import numpy.typing as npt
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Boxes
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.catalog import read_boxes
-from egocache.cache_schema.dataset import Example, UtteranceDataset, select
-from egocache.heads.head import dataset_for
-from egocache.heads.runs.run import Run
-from egocache.heads.runs.scorer import Scorer
+from egocache.cache_schema.dataset import Example
+from egocache.support.arrays import Floats
 from egocache.support.errors import InputError
-from egocache.support.hardware import choose_device
-from egocache.support.settings import command
-from egocache.support.terminal import log, some
+
+Unit = Literal["utterance", "frame", "face frame"]
 
 
-@dataclass(frozen=True)
-class Scored:
-    scorer: Scorer
-    data: UtteranceDataset  # with unknown speakers
-    utterance_scores: npt.NDArray[np.float64]  # probabilities
-    frame_scores: list[npt.NDArray[np.float64]]
+class Rows(NamedTuple):
+    """All that a metric and its interval need. Each is [row]."""
 
-    @classmethod
-    def of(
-        cls,
-        run: Run,
-        cache: Cache,
-        split: str,
-        device: str,
-        *,
-        labelled: bool,
-        skip_incomplete: bool,
-        without: Sequence[str] = (),
-    ) -> "Scored":
-        """Refuses clips that the run was fitted on, unless the training split is what was asked for.
+    labels: npt.NDArray[np.int64]
+    scores: Floats
+    groups: npt.NDArray[np.int64]  # rows of different groups are independent
 
-        `without` names optional inputs to withhold.
-        """
-        scorer = run.load().to(choose_device(device))
-        settings = scorer.head.settings
-        optional = [role for role in run.scoring_recipes if settings.roles()[role].optional]
-        for role in set(without) - set(optional):
-            raise InputError(
-                f"--without {role}: the inputs that this run can do without are: {some(optional) or 'none'}."
-            )
-        recipes = {role: recipe for role, recipe in run.scoring_recipes.items() if role not in without}
-        segments = [c for c in cache.catalog.clips.values() if c.split == split and c.media and c.media.is_segment]
-        if segments and scorer.head.needs_context:
-            raise InputError(
-                f"{run.config.head} needs the conversation around each utterance, and Ego4D's test set has only "
-                "isolated segments. Score it on val, or submit a head that needs no context, such as egoadapt."
-            )
-        if segments and labelled:
-            raise InputError("Ego4D's test set has no labels. Write its scores with --submission FILE.")
-        examples = select(cache, split, labelled=labelled, unknown_speakers=True)
-        mend = command("extract", "--for", run.path, "--split", split, "--cache", cache.store.root)
-        data = dataset_for(settings, cache, recipes, examples, skip_incomplete, mend)
-        clips = [cache.clip(clip) for clip in data.clips]
-        if split != "train":
-            run.seen.refuse_overlap(clips, split)
-        sees_faces = any("faces" in recipe.inputs(clips[0].facets) for recipe in data.recipes.values())
-        if sees_faces and {clip.media.box_only for clip in clips if clip.media} - set(run.seen.box_only):
-            log.warning("Faces are cropped differently in Ego4D and in tables, and this run was trained on the other.")
-        logits = scorer.logits(data)
-        return cls(
-            scorer, data, scorer.probabilities(logits.utterances), list(map(scorer.probabilities, logits.frames))
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredSplit:
+    """It does not matter here whether the scores came from a run, a file or an ensemble."""
+
+    cache: Cache
+    examples: list[Example]  # clip by clip, with unknown speakers if they were scored
+    utterance_scores: Floats  # [example], probabilities
+    frame_scores: list[Floats] | None = None  # each [frame]; None if only whole utterances were scored
+    inputs: dict[str, str] = field(default_factory=dict)  # the recipe of each role that was read
+    remarks: list[str] = field(default_factory=list)  # what a reader of the scores must know
+
+    @cached_property
+    def labels(self) -> npt.NDArray[np.int64]:
+        return np.array([example.label for example in self.examples])
+
+    @cached_property
+    def is_known(self) -> npt.NDArray[np.bool_]:
+        return np.array([example.span.speaker != UNKNOWN_SPEAKER for example in self.examples], dtype=bool)
+
+    def rows(self, unit: Unit = "utterance", unknown_speakers: bool = False) -> Rows:
+        """By default, those of the headline score."""
+        owner = np.arange(len(self.examples))  # the example that each row belongs to
+        if unit != "utterance":
+            owner = owner.repeat([len(example.frames) for example in self.examples])
+        if unit == "face frame":  # each has its utterance's score, as in a submission
+            owner = owner[self._speaker_in_view]
+        scores = np.concatenate(self._frame_scores) if unit == "frame" else self.utterance_scores[owner]
+        _, groups = np.unique([self.cache.catalog.clips[e.clip].group for e in self.examples], return_inverse=True)
+        kept = self.is_known[owner] | unknown_speakers
+        return Rows(self.labels[owner][kept], scores[kept], groups[owner][kept])
+
+    def with_boxes(self) -> Iterator[tuple[list[Example], Boxes]]:
+        """Each clip's examples with its face boxes. Unlike features, they are the same for every model."""
+        for clip, examples in groupby(self.examples, key=lambda example: example.clip):
+            yield list(examples), read_boxes(self.cache.store, self.cache.clip(clip).annotations["faces"])
+
+    def only(self, examples: Collection[Example]) -> Self:
+        kept = [position for position, example in enumerate(self.examples) if example in examples]
+        return replace(
+            self,
+            examples=[self.examples[position] for position in kept],
+            utterance_scores=self.utterance_scores[kept],
+            frame_scores=self.frame_scores and [self.frame_scores[position] for position in kept],
         )
 
-    @property
-    def headline(self) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.float64]]:
-        """The labels and scores of known speakers' utterances."""
-        return self.labels[self.is_known], self.utterance_scores[self.is_known]
+    @cached_property
+    def _speaker_in_view(self) -> npt.NDArray[np.bool_]:
+        """[frame], over all the examples."""
+        parts = [in_view(boxes, e.span.speaker, e.frames) for examples, boxes in self.with_boxes() for e in examples]
+        return np.concatenate(parts)
 
     @property
-    def labels(self) -> npt.NDArray[np.int64]:
-        return np.array([example.label for example in self.data.examples])
-
-    @property
-    def is_known(self) -> npt.NDArray[np.bool_]:
-        return np.array([example.span.speaker != UNKNOWN_SPEAKER for example in self.data.examples])
-
-    def with_boxes(self) -> Iterator[tuple[Example, Boxes]]:
-        """Each example with its clip's face boxes. They are the same for every head, as features are not."""
-        cache = self.data.cache
-        for clip, examples in groupby(self.data.examples, key=lambda example: example.clip):
-            boxes = read_boxes(cache.store, cache.clip(clip).annotations["faces"])
-            yield from ((example, boxes) for example in examples)
+    def _frame_scores(self) -> list[Floats]:
+        pairs = zip(self.examples, self.utterance_scores, strict=True)
+        return self.frame_scores or [np.full(len(example.frames), score) for example, score in pairs]
 
 
-def in_view(boxes: Boxes, person: str, example: Example) -> npt.NDArray[np.bool_]:
-    """For each of the example's frames."""
-    return ~np.isnan(boxes.at(person, np.array(example.frames))[:, 0])
+def on_shared_examples(splits: Sequence[ScoredSplit]) -> list[ScoredSplit]:
+    shared = set.intersection(*(set(split.examples) for split in splits))
+    if not any(example.span.speaker != UNKNOWN_SPEAKER for example in shared):
+        raise InputError("No utterance of a known speaker has a score from every model. Name fewer, or extract more.")
+    return [split.only(shared) for split in splits]
+
+
+def ensemble(members: Sequence[ScoredSplit]) -> ScoredSplit:
+    """The mean of the members' probabilities, for the utterances that they all scored."""
+    members = on_shared_examples(members)
+    frames = zip(*(member._frame_scores for member in members), strict=True)
+    roles = dict.fromkeys(role for member in members for role in member.inputs)
+    return ScoredSplit(
+        cache=members[0].cache,
+        examples=members[0].examples,
+        utterance_scores=np.mean([member.utterance_scores for member in members], axis=0),
+        frame_scores=[np.mean(each, axis=0) for each in frames],
+        inputs={role: " and ".join(sorted({m.inputs[role] for m in members if role in m.inputs})) for role in roles},
+        remarks=list(dict.fromkeys(remark for member in members for remark in member.remarks)),
+    )
+
+
+def in_view(boxes: Boxes, person: str, frames: npt.ArrayLike) -> npt.NDArray[np.bool_]:
+    """Whether the person has a face box, at each of these frames."""
+    return ~np.isnan(boxes.at(person, np.asarray(frames))[:, 0])

@@ -1,8 +1,8 @@
 """The file that Ego4D's Talking-to-Me challenge takes on EvalAI: one row for each face image of the test set."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,9 @@ import numpy as np
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.catalog import read_boxes
 from egocache.cache_schema.timing import GRID_HZ
-from egocache.heads.runs.run import Run
-from egocache.heads.scoring.scored_split import Scored
+from egocache.heads.scoring.models import Model, score_split
 from egocache.support.errors import EgocacheError, InputError
-from egocache.support.files import write_atomically
+from egocache.support.outputs import Output
 from egocache.support.terminal import some
 
 _SPLIT = "test"
@@ -24,25 +23,29 @@ class Submission:
     path: str
     segments: int
     rows: int
+    run: str  # or a file of scores, or the members of an ensemble joined by " + "
+    cache: str
+    remarks: list[str]
 
     def describe(self) -> str:
-        return f"Wrote {self.path}: a score for each of the {self.rows:,} face images of {self.segments:,} segments."
+        wrote = f"Wrote {self.path}: a score for each of the {self.rows:,} face images of {self.segments:,} segments."
+        return "\n".join([f"Scored {self.run} on the cache {self.cache}", *self.remarks, wrote])
 
 
-def write_submission(run: Run, cache: Cache, path: Path, device: str) -> Submission:
+def write_submission(models: Sequence[Model], cache: Cache, out: Output, device: str) -> Submission:
     """Every image gets its segment's score, as in the official baseline. An incomplete file is never written."""
     frames = _face_frames(cache)
-    scored = Scored.of(run, cache, _SPLIT, device, labelled=False, skip_incomplete=False)
+    scored = score_split(models, cache, _SPLIT, device, labelled=False)
     results = [
         {"video_id": example.clip, "frame_id": str(frame), "label": 1, "score": score}
-        for example, score in zip(scored.data.examples, scored.utterance_scores.tolist(), strict=True)
+        for example, score in zip(scored.examples, scored.utterance_scores.tolist(), strict=True)
         for frame in frames[example.clip]
     ]
     check_results(results, frames)
-    path.parent.mkdir(parents=True, exist_ok=True)
     document = {"version": "1.0", "challenge": "ego4d_talking_to_me", "results": results}
-    write_atomically(path, json.dumps(document).encode())
-    return Submission(str(path), len(frames), len(results))
+    out.write(json.dumps(document).encode())
+    names = " + ".join(str(model.path) for model in models)
+    return Submission(str(out.path), len(frames), len(results), names, str(cache.store.root), scored.remarks)
 
 
 def check_results(results: list[dict[str, Any]], frames: dict[str, list[int]]) -> None:

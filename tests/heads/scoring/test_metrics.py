@@ -3,7 +3,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from egocache.heads.scoring.metrics import accuracy, calibration_error, map_interval, mean_average_precision
+from egocache.heads.scoring.metrics import accuracy, calibration_error, mean_average_precision
+from egocache.support.errors import InputError
 
 
 def official(labels, scores):
@@ -42,26 +43,11 @@ def test_constant_scores_are_chance_and_one_class_has_no_score():
     assert mean_average_precision([1, 1], [0.3, 0.4]) is None
 
 
-def test_the_interval_resamples_clips_not_rows():
-    rng = np.random.default_rng(0)
-    labels, clips = rng.integers(0, 2, 200), np.arange(200) // 10
-    scores = labels + rng.normal(size=200)
-    low, high = map_interval(labels, scores, clips)
-    assert low < mean_average_precision(labels, scores) < high
-    assert 5 < high - low < 25
-    assert map_interval(*(np.repeat(each, 30) for each in (labels, scores, clips))) == pytest.approx((low, high))
-    assert map_interval(labels, scores, np.zeros(200)) is None
+@pytest.mark.parametrize(("labels", "scores"), [([1, 0], [0.5]), ([1, -1], [0.5, 0.4]), ([1, 0], [0.5, np.nan])])
+def test_rows_that_are_not_labels_and_scores_are_refused(labels, scores):
+    with pytest.raises(InputError):
+        mean_average_precision(labels, scores)
 
 
 def test_calibration_error_weighs_each_bin_by_its_rows():
     assert calibration_error([1, 1, 0, 1, 0], [0.95, 1.0, 0.9, 0.25, 0.25]) == pytest.approx((0.85 + 0.5) / 5)
-
-
-def test_a_paired_interval_is_of_the_gain():
-    rng = np.random.default_rng(0)
-    labels, clips = rng.integers(2, size=400), np.arange(400) // 20
-    weak = labels + rng.normal(0, 2, 400)
-    assert map_interval(labels, weak, clips, baseline=weak) == (0, 0)
-    gain = mean_average_precision(labels, weak + 0.3 * labels) - mean_average_precision(labels, weak)
-    low, high = map_interval(labels, weak + 0.3 * labels, clips, baseline=weak)
-    assert 0 < low < gain < high < low + 3

@@ -8,7 +8,7 @@ from support import CHEAP_INPUTS, ROOT, run_cli
 import egocache
 from egocache.heads.head import HEADS
 from egocache.heads.training import train as training
-from egocache.heads.training.sweep import SweepFile
+from egocache.heads.training.sweep import SweepFile, expand
 from egocache.support.errors import InputError
 from egocache.support.settings import as_options, read_settings
 
@@ -72,7 +72,50 @@ def test_a_mistake_in_any_row_is_found_before_training(learnable, file):
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda p: p.name)
 def test_the_shipped_tables_have_distinct_valid_rows(path):
     plan = SweepFile.parse(read_settings(path), path.name)
-    settings = [
-        HEADS.find(row.head or plan.head).Settings.parse(plan.settings | row.settings, row.name) for row in plan.rows
-    ]
+    settings = [HEADS.find(row.head).Settings.parse(row.settings, row.name) for row in expand(plan, path, {})]
     assert len(set(settings)) == len(plan.rows) >= 3
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*table*.yaml")), ids=lambda p: p.name)
+def test_the_papers_tables_keep_unknown_speakers_and_name_the_inputs_that_have_stand_ins(path):
+    plan = SweepFile.parse(read_settings(path), path.name)
+    assert (plan.unit, plan.unknown_speakers) == ("utterance" if "sicnet" in path.name else "frame", True)
+    for row in expand(plan, path, {}):
+        assert row.head == "random" or HEADS.find(row.head).Settings.parse(row.settings, row.name).unknown_speakers
+    for row in expand(plan, path, {"preset": "default"}):
+        inputs = HEADS.find(row.head).Settings.parse(row.settings, row.name).inputs()
+        assert all(role in row.settings for role, stage in inputs.items() if stage in ("sixdrepnet", "magface"))
+
+
+def test_a_sweep_scores_by_its_unit_and_rule_and_says_so(learnable, file):
+    file.write_text("seeds: [0]\nunit: frame\nunknown_speakers: true\nrows: [{head: random}, {head: egoadapt}]")
+    result = egocache.sweep(file, settings=SMALL)  # each head takes those of the shared settings that it has
+    scores = egocache.evaluate(result.rows[1].runs[0]).scores
+    (wanted,) = (score for score in scores if (score.unit, score.unknown_speakers) == ("frame", True))
+    assert (result.rows[1].map, result.shared_rows) == (wanted.map, wanted.rows)
+    assert result.rows[1].gain == pytest.approx(wanted.map - result.rows[0].map)
+    assert "loudness@" in result.describe()
+    for text in result.describe(), *(Path(f"runs/sweeps/grid.{suffix}").read_text() for suffix in ("md", "tex")):
+        assert "per frame, with unknown speakers" in text
+    with pytest.raises(InputError, match="Did you mean 'width'"):
+        egocache.sweep(file, settings=SMALL | {"widht": 8})
+
+
+def test_a_sweep_with_folds_gives_what_compare_gives(learnable, file):
+    file.write_text("seeds: [0, 1]\nfolds: 2\nrows: [{head: random}, {head: egoadapt}]")
+    result = egocache.sweep(file, settings=SMALL)
+    compared = egocache.compare(*(run for row in result.rows for run in row.runs))
+    assert (result.split, result.groups, result.rows[1].seeds) == (compared.split, 7, 2)
+    assert result.rows[1].interval is not None
+    assert [(row.map, row.gain, row.interval) for row in result.rows] == [
+        (row.map, row.gain, row.interval) for row in compared.rows
+    ]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "md", "tex"])
+def test_a_users_table_is_not_replaced_and_nothing_is_trained(learnable, file, suffix):
+    Path(f"grid.{suffix}").write_text("mine")
+    with pytest.raises(InputError, match=f"grid.{suffix} exists"):
+        egocache.sweep(file, settings=SMALL, out=".")
+    assert Path(f"grid.{suffix}").read_text() == "mine"
+    assert not list(Path().glob("egoadapt-*"))

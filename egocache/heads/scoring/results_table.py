@@ -1,0 +1,153 @@
+"""The table that compares models, for the terminal and as CSV, Markdown and LaTeX."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from egocache.heads.scoring.models import OUT_OF_FOLD
+from egocache.heads.scoring.scored_split import Unit
+from egocache.support.files import csv_bytes
+from egocache.support.terminal import table
+
+# Bare brackets and stars would be read as options of the end of the row before.
+_LATEX_TEXT = str.maketrans(
+    {character: rf"\{character}" for character in "#$%&_{}"}
+    | {character: f"{{{character}}}" for character in "[]*"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "`": r"\textasciigrave{}"}
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparedModel:
+    """Scores are in percent: the mean and the sample standard deviation over seeds. Intervals are 95%."""
+
+    name: str
+    seeds: int
+    map: float | None = None
+    map_sd: float | None = None
+    map_interval: tuple[float, float] | None = None
+    gain: float | None = None  # in mAP, over the first model
+    interval: tuple[float, float] | None = None  # of the gain
+    accuracy: float | None = None
+    accuracy_sd: float | None = None
+    published_map: float | None = None
+    published_accuracy: float | None = None
+    why_no_interval: str | None = None
+    inputs: dict[str, str]  # the recipe of each role that was read
+    runs: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    cache: str
+    split: str
+    unit: Unit
+    unknown_speakers: bool  # whether speaker "-1" is kept
+    shared_rows: int
+    groups: int
+    rows: list[ComparedModel]
+    remarks: list[str]
+
+    @property
+    def caption(self) -> str:
+        """All that a reader needs to tell what the numbers are."""
+        split = "train, cross-validated by group" if self.split == OUT_OF_FOLD else self.split
+        speakers = "with" if self.unknown_speakers else "without"
+        sentences = [
+            f"Scores in percent on {split}, per {self.unit}, {speakers} unknown speakers: "
+            f"{self.shared_rows:,} rows in {self.groups:,} {'group' if self.groups == 1 else 'groups'}."
+        ]
+        if any(row.seeds > 1 for row in self.rows):
+            sentences.append("Mean and standard deviation over seeds.")
+        if len(self.rows) > 1:
+            sentences.append("Gains in mAP are over the first row, and paired.")
+        if any(row.map_interval for row in self.rows):
+            sentences.append("Intervals are 95%, from a jackknife over groups, and allow for the spread of seeds.")
+        sentences += dict.fromkeys(f"No interval: {row.why_no_interval}." for row in self.rows if row.why_no_interval)
+        return " ".join([*sentences, *self.remarks])
+
+    def describe(self) -> str:
+        header, *rows = self._cells()
+        inputs = (", ".join(row.inputs.values()) for row in self.rows)
+        shown = table([*header, "Inputs"], ([*row, names] for row, names in zip(rows, inputs, strict=True)))
+        return f"{shown}\n{self.caption}\nScored on the cache {self.cache}"
+
+    def as_csv(self) -> bytes:
+        records = [
+            {name: value for name, value in vars(row).items() if not name.endswith(("interval", "inputs", "runs"))}
+            | dict(zip(("map_low", "map_high"), row.map_interval or (None, None), strict=True))
+            | dict(zip(("gain_low", "gain_high"), row.interval or (None, None), strict=True))
+            | {"split": self.split, "unit": self.unit, "unknown_speakers": self.unknown_speakers}
+            | {"inputs": " ".join(f"{role}={recipe}" for role, recipe in row.inputs.items())}
+            for row in self.rows
+        ]
+        return csv_bytes(list(records[0]), [list(record.values()) for record in records])
+
+    def as_markdown(self) -> bytes:
+        header, *rows = ([_markdown_text(cell) for cell in row] for row in self._cells())
+        lines = [f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows)]
+        return f"{''.join(lines)}\n{_markdown_text(self.caption)}\n".encode()
+
+    def as_latex(self) -> bytes:
+        """A table that needs no package."""
+        header, *rows = self._cells()
+        lines = [
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{_latex_text(self.caption)}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
+            r"\hline",
+            " & ".join(map(_latex_text, header)) + r" \\",
+            r"\hline",
+            *(" & ".join([_latex_text(name), *map(_latex_numbers, numbers)]) + r" \\" for name, *numbers in rows),
+            r"\hline",
+            r"\end{tabular}",
+            r"\end{table}",
+        ]
+        return "".join(f"{line}\n" for line in lines).encode()
+
+    def _cells(self) -> list[list[str]]:
+        """The header, and then the rows. A column that would be empty is left out."""
+        columns = [
+            ["Model", *(row.name for row in self.rows)],
+            ["Seeds", *(str(row.seeds) for row in self.rows)],
+            ["mAP", *(_number(row.map, ".1f", row.map_sd) for row in self.rows)],
+            ["95% interval", *(_range(row.map_interval, ".1f") for row in self.rows)],
+            ["Gain", "", *(_number(row.gain, "+.1f") for row in self.rows[1:])],
+            ["95% interval", *(_range(row.interval, "+.1f") for row in self.rows)],
+            ["Accuracy", *(_number(row.accuracy, ".1f", row.accuracy_sd) for row in self.rows)],
+            ["Published mAP", *(_number(row.published_map, ".2f") for row in self.rows)],
+            ["Published accuracy", *(_number(row.published_accuracy, ".2f") for row in self.rows)],
+        ]
+        return [list(row) for row in zip(*(column for column in columns if any(column[1:])), strict=True)]
+
+
+FORMATS: dict[str, Callable[[Comparison], bytes]] = {
+    ".csv": Comparison.as_csv,
+    ".md": Comparison.as_markdown,
+    ".tex": Comparison.as_latex,
+}
+
+
+def _number(mean: float | None, style: str, sd: float | None = None) -> str:
+    if mean is None:
+        return ""
+    return f"{mean:{style}}" if sd is None else f"{mean:{style}} ± {sd:.1f}"
+
+
+def _range(interval: tuple[float, float] | None, style: str) -> str:
+    return " to ".join(f"{end:{style}}" for end in interval or ())
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\|<>*_`\[\]&~$]", r"\\\g<0>", " ".join(text.split()))
+
+
+def _latex_text(text: str) -> str:
+    escaped = " ".join(text.split()).translate(_LATEX_TEXT)
+    return re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # or two hyphens would become a dash
+
+
+def _latex_numbers(cell: str) -> str:
+    return " to ".join(f"${part}$" for part in cell.replace("±", r"\pm").split(" to ") if part)
