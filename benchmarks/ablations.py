@@ -1,4 +1,4 @@
-"""Runs the sweeps of EgoAdapt's Tables 4, 5 and 6 on a simulated dataset. Every result is synthetic.
+"""Runs the sweeps of EgoAdapt's Tables 5 and 6 on a simulated dataset. Every result is synthetic.
 
 Sound is real speech and real noise through whisper-tiny; faces are simulated. Speech that is not for the
 wearer tends to be muffled, turned away and out of view. Each cue is drawn apart from the others and
@@ -110,9 +110,12 @@ def main() -> None:
         out = kept or Path(temporary)
         generate(out / "data")
         common = {"cache": out / "cache", "out": out / "runs", "settings": HEAD | extract(out / "data", out / "cache")}
-        for table in 4, 5, 6:
+        for table in 5, 6:
+            # Per utterance, like the curves below.
+            plan = (ROOT / f"examples/table{table}.yaml").read_text().replace("unit: frame", "unit: utterance")
+            (file := out / f"table{table}.yaml").write_text(plan)
             print(f"\nTable {table} (synthetic)")
-            show(sweep := egocache.sweep(ROOT / f"examples/table{table}.yaml", workers=2, **common))
+            show(sweep := egocache.sweep(file, workers=2, **common))
         print("\nMean val mAP against SNR and the share of faces removed (synthetic)")
         for row in sweep.rows[-3:]:
             curves = [egocache.evaluate(run, robustness=True, cache=out / "cache").robustness for run in row.runs]

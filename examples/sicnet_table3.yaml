@@ -1,6 +1,8 @@
 # Table 3 of the SICNet paper: the components of the visual branch, with no conversation.
 head: sicnet
-settings: {preset: paper, text: none}
+settings: {preset: paper, face: magface, text: none}
+unit: utterance
+unknown_speakers: true   # the paper's counts of utterances include speaker -1
 seeds: [0, 1, 2]
 rows:
   - {name: Location and body, settings: {face: none}, published: {map: 59.35}}

@@ -2,6 +2,8 @@
 # Each row reads its own recipe of `roberta`. docs/sicnet.md has the commands that extract them.
 head: sicnet
 settings: {preset: paper, visual: false}
+unit: utterance
+unknown_speakers: true   # the paper's counts of utterances include speaker -1
 seeds: [0, 1, 2]
 rows:
   - name: Current utterance

@@ -1,7 +1,9 @@
 # Table 5 of the EgoAdapt paper: the forms of VMMA.
 # The paper prints 77.40 and 79.37 for no prompt here, and 78.57 and 83.99 for the same model in Table 6.
 head: egoadapt
-settings: {preset: paper}
+settings: {preset: paper, pose: sixdrepnet}
+unit: frame              # the paper defines its task per frame, and states no other unit
+unknown_speakers: true   # as Ego4D's baseline and QuAVF, which it compares with
 seeds: [0, 1, 2]
 rows:
   - {name: No prompt, settings: {vmma: none}, published: {accuracy: 77.40, map: 79.37}}

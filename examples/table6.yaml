@@ -1,6 +1,8 @@
 # Table 6 of the EgoAdapt paper: VSTR, PSA and VMMA, on and off. Its full model has the adaptive threshold.
 head: egoadapt
-settings: {preset: paper}
+settings: {preset: paper, pose: sixdrepnet}
+unit: frame              # the paper defines its task per frame, and states no other unit
+unknown_speakers: true   # as Ego4D's baseline and QuAVF, which it compares with
 seeds: [0, 1, 2]
 rows:
   - {name: None, settings: {vstr: false, psa: false, vmma: none}, published: {accuracy: 75.33, map: 77.21}}
