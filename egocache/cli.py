@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 
 Cache = Annotated[Path | None, typer.Option(metavar="DIR", help="The cache. Default: $EGOCACHE_CACHE, else ./cache.")]
+RunsCache = Annotated[Path | None, typer.Option(metavar="DIR", help="The cache. Default: the run's own.")]
+Trust = Annotated[bool, typer.Option("--trust-code", help="Run head and stage files that came with a run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
@@ -141,25 +143,26 @@ def train_head(
 
 @app.command()
 def evaluate(
-    run: Run,
-    split: Annotated[str | None, typer.Option(metavar="NAME", help="Default: val.")] = None,
+    runs: Annotated[list[Path], typer.Argument(help="A run, or a CSV file of id and score. Several are an ensemble.")],
+    split: Annotated[str | None, typer.Option(metavar="NAME", help="Default: val. `folds` is out of fold.")] = None,
     predictions: Annotated[Path | None, typer.Option(metavar="FILE", help="Write id, label and score as CSV.")] = None,
     robustness: Annotated[bool, typer.Option("--robustness", help="Also by SNR, faces removed, people, clip.")] = False,
     without: Annotated[list[str] | None, typer.Option(metavar="ROLE", help="Withhold an optional input.")] = None,
     submission: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the test set's EvalAI JSON.")] = None,
     device: Device = "auto",
     skip_incomplete: Skip = False,
-    cache: Cache = None,
+    trust_code: Trust = False,
+    cache: RunsCache = None,
     as_json: Json = False,
 ) -> None:
-    """Score a run with Ego4D's mAP and accuracy."""
+    """Score a run, or anyone's scores, with Ego4D's mAP and accuracy."""
     if submission:
         if split not in (None, "test") or predictions or robustness or without or skip_incomplete:
             raise InputError("--submission scores the whole test set, and takes no option that chooses rows.")
-        _finish(egocache.submit(run, submission, cache=cache, device=device), as_json)
+        _finish(egocache.submit(runs, submission, cache=cache, device=device, trust_code=trust_code), as_json)
         return
     evaluation = egocache.evaluate(
-        run,
+        runs,
         split=split or "val",
         predictions=predictions,
         robustness=robustness,
@@ -167,8 +170,35 @@ def evaluate(
         cache=cache,
         device=device,
         skip_incomplete=skip_incomplete,
+        trust_code=trust_code,
     )
     _finish(evaluation, as_json)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(help="Runs or CSV files of scores. Seeds of a model make one row.")],
+    split: Annotated[str | None, typer.Option(metavar="NAME", help="Default: folds if all have any, else val.")] = None,
+    name: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="What to call a row. One for each.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the table: .tex, .md or .csv.")] = None,
+    device: Device = "auto",
+    skip_incomplete: Skip = False,
+    trust_code: Trust = False,
+    cache: RunsCache = None,
+    as_json: Json = False,
+) -> None:
+    """Give each model's paired gain over the first, with a 95% interval."""
+    comparison = egocache.compare(
+        *runs,
+        split=split,
+        names=name or [],
+        out=out,
+        cache=cache,
+        device=device,
+        skip_incomplete=skip_incomplete,
+        trust_code=trust_code,
+    )
+    _finish(comparison, as_json)
 
 
 @app.command()
@@ -236,12 +266,20 @@ def report(
     split: Annotated[str, typer.Option(metavar="NAME", help="To score the runs on.")] = "val",
     skip_incomplete: Skip = False,
     device: Device = "auto",
-    cache: Cache = None,
+    trust_code: Trust = False,
+    cache: RunsCache = None,
     as_json: Json = False,
 ) -> None:
     """Write one offline HTML file on the cache and any runs."""
     result = egocache.report(
-        *runs or [], out=out, faces=faces, split=split, skip_incomplete=skip_incomplete, cache=cache, device=device
+        *runs or [],
+        out=out,
+        faces=faces,
+        split=split,
+        skip_incomplete=skip_incomplete,
+        cache=cache,
+        device=device,
+        trust_code=trust_code,
     )
     _finish(result, as_json)
 

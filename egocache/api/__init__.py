@@ -5,12 +5,13 @@ from egocache.api.opening import open
 from egocache.api.predicting import predict
 from egocache.api.results import report
 from egocache.api.runs import finetune, train_head
-from egocache.api.scoring import evaluate, submit, sweep
+from egocache.api.scoring import compare, evaluate, submit, sweep
 from egocache.api.upkeep import gc, status, use, verify
 from egocache.cache_schema.views import View
 
 __all__ = [
     "View",
+    "compare",
     "dry_run",
     "evaluate",
     "export",
