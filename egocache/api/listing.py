@@ -13,7 +13,8 @@ from egocache.heads.head import HEADS, Head, HeadSettings
 from egocache.pipeline.extraction.graph import STAGES
 from egocache.pipeline.stage import Stage
 from egocache.support.errors import InputError
-from egocache.support.registry import BUILT_IN, Registry, explained, is_file_reference
+from egocache.support.plugin_code import explained
+from egocache.support.registry import BUILT_IN, Registry, is_file_reference
 from egocache.support.settings import as_text, suggest
 
 _LINE_WIDTH = 120
@@ -89,8 +90,11 @@ def _head(name: str) -> Plugin:
         fields, roles, common = kind.Settings.model_fields, kind.Settings.roles(), HeadSettings.model_fields
         notes = {"preset": f"One of: {', '.join(['default', *kind.Settings.presets])}"}
         for role, mark in roles.items():
-            words = ["Optional input" if mark.optional else "Input", " for training" * mark.training_only]
-            notes[role] = "".join(words) + f"; or {', '.join(mark.alternatives)}" * bool(mark.alternatives)
+            notes[role] = "Optional input" if mark.optional else "Input"
+            if mark.training_only:
+                notes[role] += " for training"
+            if mark.alternatives:
+                notes[role] += f"; or {', '.join(mark.alternatives)}"
         settings = [
             _setting(key, info, notes.get(key, ""), key in common and common[key].default == info.default)
             for key, info in sorted(fields.items(), key=lambda item: (item[0] not in roles, item[0] in common))
@@ -133,15 +137,21 @@ def _in_brief(plugin: Plugin) -> str:
         return _wrapped(title, f"Unusable. {plugin.problem}")
     roles = {text.partition("=")[0] for text in plugin.inputs if "=" in text}
     own = [_assignment(each) for each in plugin.settings if not each.is_common and each.name not in roles]
-    lines = [_wrapped(title, plugin.summary + f" ({plugin.provider})" * (plugin.provider != BUILT_IN))]
+    lines = [
+        _wrapped(title, plugin.summary if plugin.provider == BUILT_IN else f"{plugin.summary} ({plugin.provider})")
+    ]
     for label, items in ("inputs", plugin.inputs), ("settings", own):
-        lines += [_wrapped(f"{'':<{len(title)}}{label + ':':<10}", ", ".join(items))] * bool(items)
+        if items:
+            lines.append(_wrapped(f"{'':<{len(title)}}{label + ':':<10}", ", ".join(items)))
     return "\n".join(lines)
 
 
 def _in_detail(kind: str, plugin: Plugin) -> str:
     lines = [f"{kind} {plugin.name} ({plugin.provider})", _wrapped("", plugin.summary)]
-    lines += [_wrapped("Inputs: ", ", ".join(plugin.inputs) or "none"), "Settings:" + " none" * (not plugin.settings)]
+    lines += [
+        _wrapped("Inputs: ", ", ".join(plugin.inputs) or "none"),
+        "Settings:" if plugin.settings else "Settings: none",
+    ]
     width = min(max((len(_assignment(each)) for each in plugin.settings), default=0), 48)
     lines += [_wrapped(f"  {_assignment(each):<{width}}  ", each.description) for each in plugin.settings]
     return "\n".join(line for line in lines if line)

@@ -3,7 +3,6 @@
 Each is imported on demand, so a broken plug-in fails only the commands that name it.
 """
 
-import ast
 import functools
 import importlib
 import importlib.metadata
@@ -11,26 +10,28 @@ import importlib.util
 import inspect
 import pkgutil
 import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
-from egocache.support.digests import digest_file
-from egocache.support.errors import EgocacheError, InputError
+from egocache.support.errors import InputError
+from egocache.support.plugin_code import (
+    FILE_MODULE_PREFIX,
+    explained,
+    import_file,
+    neighbours_of,
+    plugin_modules,
+    refuse_edited,
+)
+from egocache.support.plugin_code import describe_error as describe_error
 from egocache.support.settings import suggest
 
 Plugin = TypeVar("Plugin")
 
 BUILT_IN = "built in"
 CODE = "code"  # a stage from outside egocache depends on its source as on any other file, under this label
-
-_plugin_modules: set[str] = set()  # those asked for so far, from files and entry points
-_digests_when_loaded: dict[type | ModuleType, str] = {}
-_FILE_MODULE = "egocache_plugin_"
 
 
 def is_file_reference(reference: str) -> bool:
@@ -44,6 +45,8 @@ def name_of(reference: str) -> str:
 
 @dataclass(frozen=True)
 class Registry(Generic[Plugin]):
+    """All the stages, or all the heads."""
+
     kind: str  # the entry points' group is `egocache.KINDs`
     package: str  # one module per built-in, named after it
     base: type[Plugin]
@@ -51,21 +54,25 @@ class Registry(Generic[Plugin]):
     def names(self) -> list[str]:
         return sorted({*self._built_in(), *(point.name for point in self._installed())})
 
+    def built_in(self) -> dict[str, type[Plugin]]:
+        """By name. This imports them all."""
+        return {name: self._import_built_in(name) for name in self._built_in()}
+
     def providers(self, name: str) -> list[str]:
         """Who offers this name. More than one is a clash."""
         installed = [_provider(point) for point in self._installed() if point.name == name]
-        return [BUILT_IN] * (name in self._built_in()) + sorted(installed)
+        return [BUILT_IN, *sorted(installed)] if name in self._built_in() else sorted(installed)
 
     def offers(self, reference: str) -> bool:
         """Whether it is a registered name, or a file that defines this kind of plug-in."""
         if is_file_reference(reference):
-            return bool(self._candidates(_import_file(Path(reference))))
+            return bool(self._candidates(import_file(Path(reference))))
         return reference in self.names()
 
     def find(self, reference: str) -> type[Plugin]:
         """The class for a registered name, or the one that a Python file defines."""
         if is_file_reference(reference):
-            return self._class_in(_import_file(Path(reference)), reference)
+            return self._class_in(import_file(Path(reference)), reference)
         providers = self.providers(reference)
         if not providers and Path(f"{reference}.py").is_file():
             raise InputError(f"There is no {self.kind} '{reference}'. Did you mean '{reference}.py'?")
@@ -77,11 +84,11 @@ class Registry(Generic[Plugin]):
                 "Uninstall a package, or rename its entry point."
             )
         if providers == [BUILT_IN]:
-            return self._class_in(importlib.import_module(f"{self.package}.{reference.replace('-', '_')}"), reference)
+            return self._import_built_in(reference)
         (point,) = (point for point in self._installed() if point.name == reference)
         owner = f"{self.kind.capitalize()} '{reference}' of {providers[0]}"
-        with explained(f"{owner} cannot be loaded", "Mend or uninstall that package."):
-            _plugin_modules.add(point.module)
+        with explained(f"{owner} cannot be loaded", "Fix or uninstall that package."):
+            plugin_modules.add(point.module)
             target = point.load()
         plugin = self._class_in(target, owner)
         self.outside_code(plugin)
@@ -96,14 +103,17 @@ class Registry(Generic[Plugin]):
         for each in plugin.__mro__:
             if issubclass(each, self.base) and not _is_ours(each.__module__):
                 files[each.__module__] = Path(inspect.getfile(each))
-                _refuse_edited(each, files[each.__module__])
-        if plugin.__module__.startswith(_FILE_MODULE):
-            files |= _checked_neighbours(files[plugin.__module__])
+                refuse_edited(each, files[each.__module__])
+        if plugin.__module__.startswith(FILE_MODULE_PREFIX):
+            files |= neighbours_of(files[plugin.__module__])
         return files
 
     def _built_in(self) -> list[str]:
         modules = pkgutil.iter_modules(importlib.import_module(self.package).__path__)
         return [module.name.replace("_", "-") for module in modules]
+
+    def _import_built_in(self, name: str) -> type[Plugin]:
+        return self._class_in(importlib.import_module(f"{self.package}.{name.replace('-', '_')}"), name)
 
     def _installed(self) -> importlib.metadata.EntryPoints:
         return _entry_points(f"egocache.{self.kind}s", tuple(sys.path))
@@ -133,89 +143,8 @@ class Registry(Generic[Plugin]):
         return plugin
 
 
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise InputError(f"{path}: no such file. Check the path.")
-    name = f"{_FILE_MODULE}{digest_file(path)}"
-    _plugin_modules.add(name)
-    if name not in sys.modules or sys.modules[name].__file__ != str(path.absolute()):
-        spec = importlib.util.spec_from_loader(name, loader=None)
-        assert spec is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        module.__file__ = str(path.absolute())
-        try:
-            with explained(f"{path} cannot be loaded"):
-                # Compiled from source: cached bytecode can outlive an edit made within the same second.
-                code = compile(path.read_bytes(), module.__file__, "exec")
-                # Last on the path, so that a file named `random.py` or `whisper.py` hides no library.
-                if _checked_neighbours(path) and (folder := str(path.absolute().parent)) not in sys.path:
-                    sys.path.append(folder)
-                exec(code, module.__dict__)
-                _checked_neighbours(path)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _checked_neighbours(path: Path) -> dict[str, Path]:
-    """The modules beside a file that it imports, directly or through each other, as they were when imported."""
-    folder, found, unread = path.absolute().parent, dict[str, Path](), [path]
-    while unread:
-        for name in sorted(_imported_by(unread.pop()) - {"egocache", *sys.stdlib_module_names}):
-            is_package = (folder / name / "__init__.py").is_file()
-            for file in sorted((folder / name).rglob("*.py")) if is_package else folder.glob(f"{name}.py"):
-                module = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
-                if module not in found and file != path.absolute():
-                    found[module] = file
-                    unread.append(file)
-    for module, file in found.items():
-        if loaded := sys.modules.get(module):
-            if Path(origin := getattr(loaded, "__file__", None) or module).resolve() != file.resolve():
-                raise InputError(f"{path} imports '{module}', and that is already {origin}. Rename {file}.")
-            _refuse_edited(loaded, file)
-    _plugin_modules.update(found)
-    return found
-
-
-def _imported_by(path: Path) -> set[str]:
-    """Top-level names, wherever in the file they are imported."""
-    with explained(f"{path} cannot be loaded"):
-        nodes = list(ast.walk(ast.parse(path.read_bytes(), path)))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    return {name.partition(".")[0] for name in names}
-
-
-def _refuse_edited(loaded: type | ModuleType, path: Path) -> None:
-    """Or the old code's results would be stored under the new code's key."""
-    if _digests_when_loaded.setdefault(loaded, digest := digest_file(path)) != digest:
-        raise InputError(f"{path} has changed since it was imported. Restart Python to use it.")
-
-
-def describe_error(error: BaseException) -> str:
-    """The error in one line, with the last line of a plug-in's code that it passed through, if any."""
-    if isinstance(error, SyntaxError):
-        return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})"
-    frames = traceback.walk_tb(error.__traceback__)
-    lines = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__") in _plugin_modules]
-    place = f" ({lines[-1][0].f_code.co_filename}, line {lines[-1][1]})" if lines else ""
-    return f"{type(error).__name__}: {error}{place}"
-
-
-@contextmanager
-def explained(what: str, mend: str = "") -> Iterator[None]:
-    """Turns whatever a plug-in's code raises into an InputError that says where."""
-    try:
-        yield
-    except EgocacheError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{what}. {describe_error(error)}. {mend}".rstrip()) from error
-
-
 def blamed(plugin: type, what: str) -> AbstractContextManager[None]:
-    """A fault in a plug-in's code is its author's to mend, so it is reported with its line. Ours keep a traceback."""
+    """Reports an error in a user's plug-in with its file and line. A built-in one keeps its traceback."""
     return nullcontext() if _is_ours(plugin.__module__) else explained(what)
 
 

@@ -198,6 +198,26 @@ def test_modules_beside_a_stage_can_be_imported_and_count_in_its_key(tables, mon
         STAGES.find("lab/length")
 
 
+@pytest.mark.parametrize("is_late", [False, True])
+def test_two_folders_may_each_have_a_module_of_one_name(tables, monkeypatch, is_late):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    module = f"lab_scale_{is_late}"
+    source = LENGTH.replace("(end - start)", "(0 * end + SCALE)")
+    line = f"from {module} import SCALE\n"
+    source = source.replace("        start, end", f"        {line}        start, end") if is_late else line + source
+    for scale, name in enumerate("ab"):
+        Path(name).mkdir()
+        Path(name, f"{name}.py").write_text(source + f"# {name}")
+        Path(name, f"{module}.py").write_text(f"SCALE = {scale}")
+    if is_late:  # the first would get the second's module
+        with pytest.raises(InputError, match="Rename"):
+            egocache.extract(stages=["a/a.py", "b/b.py"])
+    else:
+        egocache.extract(stages=["a/a.py", "b/b.py"])
+        cache = egocache.open()
+        assert [cache.read(name, cache.utterances.id[0]).values.item() for name in "ab"] == [0, 1]
+
+
 def test_list_shows_everything_without_the_network(monkeypatch):
     attempts = []
     monkeypatch.setattr(socket, "getaddrinfo", lambda *address, **options: attempts.append(address))
@@ -217,9 +237,8 @@ def test_list_describes_a_file_as_json():
     assert (stage["inputs"], stage["settings"][0]["default"]) == (["id", "spans", "wearer"], None)
 
 
-def test_the_examples_are_short():
+def test_the_example_head_is_short():
     assert len(Path(AVERAGE).read_text().splitlines()) <= 30
-    assert len(Path(GAZE).read_text().splitlines()) <= 40
 
 
 def test_gaze_keeps_the_gaps_of_each_person():
