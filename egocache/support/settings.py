@@ -4,11 +4,13 @@ import difflib
 import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import pydantic
 
 from egocache.support.errors import InputError
+
+StageSettings = Mapping[str, dict[str, object]]  # by stage, and then by key
 
 
 class Settings(pydantic.BaseModel):
@@ -54,11 +56,33 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
     return values
 
 
+def by_stage(values: Mapping[str, object]) -> StageSettings:
+    """Settings named `STAGE.KEY`, split at the dot."""
+    stages: dict[str, dict[str, object]] = {}
+    for name, value in values.items():
+        stage, dot, key = name.partition(".")
+        if not dot:
+            raise InputError(f"--set {name}={value}: name the stage too, as in --set STAGE.{name}={value}.")
+        stages.setdefault(stage, {})[key] = value
+    return stages
+
+
 def read_settings(path: Path) -> dict[str, object]:
+    """A YAML or JSON file of settings. A key that is repeated, at any depth, is refused."""
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+            node, lines = super().compose_mapping_node(anchor), dict[str, int]()
+            for key, _ in node.value:
+                name, line = str(key.value), key.start_mark.line + 1
+                if name in lines:
+                    raise InputError(f"{path} has '{name}' twice, on lines {lines[name]} and {line}. Keep one of them.")
+                lines[name] = line
+            return node
+
     try:
-        values = yaml.safe_load(path.read_bytes()) or {}
+        values = yaml.load(path.read_bytes(), Loader) or {}
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be read as YAML or JSON: {error}") from None
     if not isinstance(values, dict):
