@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from egocache.api.opening import Location, Values, cache_path, open
-from egocache.api.requests import for_detection, recipes_for
+from egocache.api.requests import parse_request
 from egocache.cache_schema.store import Store
 from egocache.support.cluster import Cluster
 from egocache.support.errors import InputError
@@ -18,14 +18,19 @@ if TYPE_CHECKING:
     from egocache.pipeline.sources.ingest import IngestReport
 
 
-def ingest(*paths: Location, cache: Location | None = None, replace: bool = False) -> "IngestReport":
+def ingest(
+    *paths: Location, cache: Location | None = None, replace: bool = False, rotate: int | None = None
+) -> "IngestReport":
     """Register Ego4D downloads, folders of tables, or plain videos. On any error the catalog stays as it was.
 
-    With `replace`, a clip may take the place of a different one with the same id from another dataset.
+    Args:
+        replace: a clip may take the place of a different one with the same id from another dataset. Plain videos
+            that were deleted are dropped, even if they have features.
+        rotate: degrees to turn plain videos clockwise.
     """
     from egocache.pipeline.sources.ingest import ingest
 
-    return ingest(Store(cache_path(cache)), [Path(path) for path in paths], replace)
+    return ingest(Store(cache_path(cache)), [Path(path) for path in paths], replace, rotation_deg=rotate)
 
 
 def extract(
@@ -36,6 +41,7 @@ def extract(
     settings: Values | None = None,
     float32: bool = False,
     exact: bool = False,
+    trust_code: bool = False,
     splits: Sequence[str] = (),
     cache: Location | None = None,
     device: str = "auto",
@@ -45,7 +51,8 @@ def extract(
 ) -> "ExtractReport":
     """Compute what is missing, upstream stages included, after ingesting `path` if it is given.
 
-    Where a clip lacks the boxes or utterances that these stages read, they are detected first.
+    Where a clip lacks the boxes or utterances that these stages read, they are detected first. A clip that fails,
+    or a stage whose weights cannot be had, does not stop the others: see the report's `failures`.
 
     Args:
         stages: names, `name@key` for recipes that the cache has, or paths of Python files.
@@ -53,19 +60,20 @@ def extract(
         settings: `STAGE.KEY` for stages, and plain keys for the head.
         float32: no mixed precision, in any stage.
         exact: no thinning, no skipped frames and no int8, in any stage.
+        trust_code: run the stage files that are stored in the run `needed_by`.
         splits: only these splits' clips.
         workers: start a local Dask cluster of this many processes.
         scheduler: join a Dask cluster, waiting up to `wait_s` for its first worker.
     """
     from egocache.pipeline.extraction.extract import extract
 
+    request = parse_request(stages, needed_by, settings, splits, float32=float32, exact=exact, trust_code=trust_code)
     cluster = Cluster.requested(workers, scheduler, wait_s)
     store = Store(cache_path(cache))
     if path:
         log.info("%s", ingest(path, cache=store.root).describe())
-    store.state()
-    recipes = recipes_for(store, store, stages, needed_by, settings or {}, float32, exact)
-    return extract(store, recipes, splits, device, cluster, for_detection(settings or {}))
+    open(store.root).refuse_changed_files()
+    return extract(store, request, device, cluster)
 
 
 def dry_run(
@@ -76,21 +84,23 @@ def dry_run(
     settings: Values | None = None,
     float32: bool = False,
     exact: bool = False,
+    trust_code: bool = False,
     splits: Sequence[str] = (),
     cache: Location | None = None,
     device: str = "auto",
 ) -> "Estimate":
     """What `extract` would compute, and its time and disk. The cache is left as it is."""
-    from egocache.pipeline.extraction.adoption import Detectors
     from egocache.pipeline.extraction.estimate import estimate
     from egocache.pipeline.extraction.scratch import scratch_copy
 
+    request = parse_request(stages, needed_by, settings, splits, float32=float32, exact=exact, trust_code=trust_code)
     store = Store(cache_path(cache))
     with scratch_copy(store) as scratch:
         if path:
             ingest(path, cache=scratch.root)
-        recipes = recipes_for(store, scratch, stages, needed_by, settings or {}, float32, exact)
-        return estimate(store, scratch, Detectors(store, recipes, for_detection(settings or {})), splits, device)
+        elif not store.is_unused():
+            open(store.root).refuse_changed_files()
+        return estimate(store, scratch, request, device)
 
 
 def export(
@@ -99,11 +109,17 @@ def export(
     stages: Sequence[str] = (),
     splits: Sequence[str] = (),
     skip_incomplete: bool = False,
+    elan: bool = False,
     cache: Location | None = None,
 ) -> Described:
-    """Write features to an HDF5 file (`.h5` or `.hdf5`), or else utterances and boxes to a folder of tables."""
+    """Write features to an HDF5 file (`.h5` or `.hdf5`), or else utterances and boxes to a folder of tables.
+
+    With `elan`, the folder has an ELAN document for each clip in place of utterances.csv.
+    """
     path = Path(out).expanduser()
     if path.suffix.lower() in (".h5", ".hdf5"):
+        if elan:
+            raise InputError("--elan writes a folder of ELAN files. Name a folder.")
         from egocache.exchange.hdf5 import export_hdf5
 
         return export_hdf5(open(cache), path, stages, splits, skip_incomplete)
@@ -111,7 +127,7 @@ def export(
         raise InputError(f"{path} would get tables, which hold no features. For features, name a file ending in .h5.")
     from egocache.exchange.tables import export_tables
 
-    return export_tables(open(cache), path)
+    return export_tables(open(cache), path, elan)
 
 
 def import_features(

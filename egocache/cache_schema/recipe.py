@@ -6,14 +6,12 @@ from typing import Any, Literal
 
 import msgspec
 
+from egocache.cache_schema.annotations import Facet as Facet
 from egocache.cache_schema.seen import Seen
 from egocache.cache_schema.traits import Traits, undeclared_traits
 from egocache.support.digests import digest_json
 from egocache.support.registry import CODE
 from egocache.support.settings import as_text
-
-# The parts of a clip that a stage can read. Labels and splits are not among them.
-Facet = Literal["id", "media", "picture", "sound", "framing", "spans", "wearer", "text", "faces", "bodies"]
 
 # A track is one utterance, or one person over the whole clip. Every step belongs to a track.
 Tracks = Literal["utterance", "person"]
@@ -167,11 +165,6 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
 def _spellings(value: object) -> set[str]:
     return {as_text(value), f"{value:g}" if isinstance(value, float) else str(value)}
-
-
-def backbone_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that decide the values, without the one that only decides whose speech is covered."""
-    return {key: value for key, value in settings.items() if key != "wearer"}
 
 
 def in_order(recipes: Iterable[Recipe]) -> list[Recipe]:

@@ -17,6 +17,7 @@ class Traits(msgspec.Struct, frozen=True, kw_only=True):
     role: Role | None = None
     detects: Detects | None = None
     decodes: tuple[Literal["picture", "sound"], ...] | None = None
+    follows: str | None = None
     covers_wearer: bool = True
     context_setting: str | None = None
     unshared_settings: tuple[str, ...] = ()
@@ -38,12 +39,12 @@ def undeclared_traits(stage: str | None, settings: Mapping[str, Any]) -> Traits:
         "speaker-faces": {"role": "detection", "detects": "named faces"},
         "speakers": {"role": "detection", "detects": "utterances"},
         "voice": {"role": "detection", "decodes": ("sound",)},
-        "transcript": {"role": "words"},
+        "transcript": {"role": "words", "follows": "whisper"},
         "landmarks": {"role": "landmarks"},
         "clip": {"lip_margin": settings.get("margin")},
         "whisper": {"evaluation_noise": "whisper-noisy-eval"},
-        "whisper-noisy": {"role": "training noise", "snr_db": snr_db},
-        "whisper-noisy-eval": {"role": "evaluation noise", "snr_db": snr_db},
+        "whisper-noisy": {"role": "training noise", "follows": "whisper", "snr_db": snr_db},
+        "whisper-noisy-eval": {"role": "evaluation noise", "follows": "whisper", "snr_db": snr_db},
     }
     return Traits(
         covers_wearer=bool(settings.get("wearer", True)),

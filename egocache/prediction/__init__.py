@@ -1,10 +1,9 @@
 """A run applied to one video: who spoke when, and whether to the wearer."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-from platformdirs import user_cache_path
 
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.catalog import read_boxes
@@ -13,28 +12,35 @@ from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.dataset import Example
 from egocache.cache_schema.recipe import in_order
 from egocache.cache_schema.store import Store
+from egocache.cache_schema.upkeep.predictions import predictions_root
 from egocache.heads.head import dataset_for
+from egocache.heads.inputs import silent_wearer_warning
 from egocache.heads.runs.run import Run
 from egocache.heads.runs.scorer import Scorer
 from egocache.pipeline.extraction.extract import extract
+from egocache.pipeline.extraction.request import Request
+from egocache.pipeline.sources.folders import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from egocache.pipeline.sources.ingest import ingest
-from egocache.pipeline.sources.videos import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from egocache.prediction import rendering
 from egocache.prediction.annotator import Annotator
-from egocache.prediction.verdicts import SUFFIXES, Verdict, check_replaceable, clock, write_verdicts
+from egocache.prediction.verdicts import Verdict, VerdictFiles, clock
 from egocache.reporting.clips import Presence, texts_of
 from egocache.reporting.pictures import FaceRecipes
 from egocache.support.digests import digest_json, remembered_digest
 from egocache.support.errors import EgocacheError, InputError
 from egocache.support.hardware import choose_device
-from egocache.support.settings import as_text
+from egocache.support.settings import as_text, by_stage
 from egocache.support.terminal import log
+
+Location = str | os.PathLike[str]
 
 _MOST_DESCRIBED = 20
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """What `predict` found, and the files that it wrote."""
+
     run: str
     video: str
     cache: str  # where its faces, speech and features are kept
@@ -53,93 +59,89 @@ class Prediction:
 
 
 def predict(
-    run: Path,
+    run: Run,
     video: Path,
     *,
-    out: Path | None,
-    render: Path | None,
+    out: Location | None,
+    render: Location | None,
     settings: Mapping[str, object],
-    cache: Path | None,
+    cache: Location | None,
     device: str,
+    rotate: int | None,
 ) -> Prediction:
     """Without `cache`, each video gets a cache of its own, so that no training cache is ever changed unasked.
 
     `settings` are for detection. Features are made by the run's own recipes, from faces cropped as in training.
     """
-    trained = Run(run)
     if not (video.is_file() and video.suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES):
         raise InputError(f"{video} is not a video or sound file. Name one, such as an .mp4, .mov or .wav.")
-    paths = _output_paths(video, out)
-    check_replaceable(paths)
-    if render:
-        if render.exists() and render.samefile(video):
-            raise InputError(f"--render {render} is the input video. Choose another name.")
-        rendering.check_destination(render)
-    scorer = trained.load().to(choose_device(device))
-    recipes = list(trained.scoring_recipes.values())
+    which_video = f"{video.resolve()} (content {remembered_digest(video)[:8]})"
+    outputs = VerdictFiles(out, video.stem, which_video)
+    rendered = rendering.destination(Path(render), which_video) if render else None
+    scorer = run.load().to(choose_device(device))
+    request = Request(recipes=run.recipes_to_extract(), settings=by_stage(settings), needs_utterances=True)
 
-    store = Store(cache or _own_cache(video, settings))
-    (clip_id,) = ingest(store, [video], replace=False, box_only=trained.seen.box_only == [True]).videos.values()
-    extracted = extract(store, recipes, (), device, None, detection_settings=settings, clip_ids=[clip_id])
+    store = Store(cache or _own_cache(video, {**settings, "rotate": rotate} if rotate else settings))
+    box_only = run.seen.box_only == [True]
+    ingested = ingest(store, [video], replace=False, box_only=box_only, rotation_deg=rotate, needs_speakers=True)
+    (clip_id,) = ingested.videos.values()
+    extracted = extract(store, replace(request, clip_ids=[clip_id]), device)
     if extracted.failures:
         raise EgocacheError(f"{video} cannot be scored: {extracted.failures[0]['cause']}")
     opened = Cache(store.root)
     clip = opened.clip(clip_id)
     assert clip.media
-    warnings = []
-
-    def warn(text: str) -> None:
-        if text not in extracted.warnings:
-            log.warning("%s", text)
-        warnings.append(text)
 
     entries = [standing(store, opened.recipe(name), clip).group for name in extracted.recipes]  # reused ones too
-    for text in dict.fromkeys(text for entry in entries if entry for text in entry.attributes["warnings"]):
-        warn(f"Clip {clip_id}: {text}")
-    if clip.media.digest in trained.seen.media:
-        warn(f"{run} was fitted on this video, so these scores say nothing of how it does on new ones.")
-    verdicts = _judge(opened, trained, scorer, clip)
-    reads_given_text = any(r.stage == "transcript" and "media" not in r.reads for r in in_order(recipes))
-    if reads_given_text and verdicts and not any(verdict.text for verdict in verdicts):
-        warn(f"{run} takes words from the dataset (transcript.source=dataset), so it scored this video without any.")
-    write_verdicts(paths, verdicts, {"run": str(run), "video": str(video), "warnings": warnings})
-    files = list(paths.values())
-    if render:
-        pose = FaceRecipes.among(recipes).pose
+    warnings = [f"Clip {clip_id}: {text}" for entry in entries if entry for text in entry.attributes["warnings"]]
+    verdicts, caveats = _judge(opened, run, scorer, clip)
+    warnings = list(dict.fromkeys([*warnings, *caveats]))
+    files = outputs.write(verdicts, {"run": str(run.path), "video": str(video), "warnings": warnings})
+    if rendered:
+        pose = FaceRecipes.among(request.recipes).pose
         boxes = read_boxes(store, clip.annotations["faces"])
         annotator = Annotator(verdicts, boxes, opened.entry(pose, clip_id) if pose else None)
-        if rendering.render(clip.media, annotator, render):
-            files.append(render)
+        if rendering.render(clip.media, annotator, rendered):
+            files.append(rendered.path)
         else:
-            warn(f"{video} has no picture, so nothing was rendered.")
-    return Prediction(str(run), str(video), str(store.root), verdicts, list(map(str, files)), warnings)
+            warnings.append(f"{video} has no picture, so nothing was rendered.")
+    for text in warnings:
+        if text not in extracted.warnings:
+            log.warning("%s", text)
+    return Prediction(str(run.path), str(video), str(store.root), verdicts, list(map(str, files)), warnings)
 
 
 def _own_cache(video: Path, settings: Mapping[str, object]) -> Path:
-    """A cache keeps its detection settings, so each choice gets its own: no result depends on earlier commands."""
+    """A private folder for this video and these settings.
+
+    A cache keeps its detection settings, so with one for each choice, no result depends on earlier commands.
+    """
+    root = predictions_root()
     key = digest_json([remembered_digest(video), {name: as_text(value) for name, value in settings.items()}])
-    return user_cache_path("egocache") / "predictions" / key
+    for folder in root, root / key:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)  # it may have been there already
+    return root / key
 
 
-def _output_paths(video: Path, out: Path | None) -> dict[str, Path]:
-    stem = out or Path()
-    if stem.is_dir():
-        stem /= video.stem
-    elif stem.suffix in SUFFIXES:
-        stem = stem.with_suffix("")
-    return {suffix: stem.with_name(stem.name + suffix) for suffix in SUFFIXES}
-
-
-def _judge(cache: Cache, run: Run, scorer: Scorer, clip: Clip) -> list[Verdict]:
+def _judge(cache: Cache, run: Run, scorer: Scorer, clip: Clip) -> tuple[list[Verdict], list[str]]:
+    """A verdict on each of the clip's utterances, and any reasons to doubt them."""
     texts = texts_of(cache, run.scoring_recipes.values(), clip)
     others = [span for span in texts if span.speaker != clip.wearer]
-    scores = {}
+    scores, caveats = {}, [f"About the training data of {run.path}: {notice}" for notice in run.seen.notices]
+    if clip.media and clip.media.digest in run.seen.media:
+        caveats.append(f"{run.path} was fitted on this video, so these scores say nothing of how it does on new ones.")
     if others:
         examples = [Example(clip.id, span, None) for span in others]
         data = dataset_for(scorer.head.settings, cache, run.scoring_recipes, examples)
         scores = dict(zip(others, scorer.probabilities(scorer.logits(data).utterances).tolist(), strict=True))
+        if caveat := silent_wearer_warning(scorer.head.settings, data):
+            caveats.append(caveat)
+    words = [recipe for recipe in in_order(run.scoring_recipes.values()) if recipe.traits.role == "words"]
+    if any("media" not in recipe.reads for recipe in words) and texts and not any(texts.values()):
+        caveats.append(f"{run.path} takes words from the dataset, not the sound, so it scored this video without any.")
     face_shares = Presence.of(cache, clip).shares
-    return [
+    verdicts = [
         Verdict(
             start=span.start_ms / 1000,
             end=span.end_ms / 1000,
@@ -152,3 +154,4 @@ def _judge(cache: Cache, run: Run, scorer: Scorer, clip: Clip) -> list[Verdict]:
         )
         for span, text in texts.items()
     ]
+    return verdicts, caveats

@@ -1,19 +1,22 @@
 """What a run says of each utterance, and the three text formats that hold it."""
 
 import html
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, fields
 from pathlib import Path
 
 from egocache.cache_schema.timing import to_ms
-from egocache.reporting import refuse_foreign
-from egocache.support.digests import digest_file
-from egocache.support.errors import InputError
-from egocache.support.files import write_atomically, write_csv, write_json
+from egocache.support.files import csv_bytes, json_bytes
+from egocache.support.outputs import Output
+
+_SUFFIXES = ".csv", ".json", ".vtt"
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """One row of the results."""
+
     start: float  # seconds
     end: float
     speaker: str
@@ -30,35 +33,34 @@ class Verdict:
         return f"{self.speaker}, {'to' if self.to_wearer else 'not to'} the wearer ({self.score:.2f})"
 
 
-_COLUMNS = [field.name for field in fields(Verdict)]
+class VerdictFiles:
+    """One video's table, JSON and subtitles. Make it before any work, as that refuses files which are in the way.
 
-SUFFIXES = ".csv", ".json", ".vtt"
+    Args:
+        out: a folder, or the files' name with or without a suffix. None is the current folder.
+        video: it says which video, so that another of the same name cannot replace these results.
+    """
 
+    def __init__(self, out: str | os.PathLike[str] | None, name: str, video: str) -> None:
+        stem = os.fspath(out or ".")
+        if Path(stem).expanduser().is_dir() or stem.endswith(os.sep):
+            stem = f"{stem}{os.sep}{name}"
+        elif stem.lower().endswith(_SUFFIXES):
+            stem = stem.rpartition(".")[0]
+        self._outputs = [Output(stem + suffix, f"predictions for {video}") for suffix in _SUFFIXES]
 
-def check_replaceable(paths: dict[str, Path]) -> None:
-    """The JSON records the other files' digests, which tell ours from a user's subtitles, labels or corrections."""
-    refuse_foreign(paths[".json"], b'"generator": "egocache"')
-    written = paths[".json"].read_bytes() if paths[".json"].exists() else b""
-    for path in paths[".csv"], paths[".vtt"]:
-        if path.exists() and not (path.is_file() and digest_file(path).encode() in written):
-            raise InputError(
-                f"{path} exists, and this command did not write it as it is now. Move it, or choose another --out."
-            )
-
-
-def write_verdicts(paths: dict[str, Path], verdicts: Sequence[Verdict], about: dict[str, object]) -> None:
-    """`paths` has a file for each of `SUFFIXES`."""
-    rows = [[int(cell) if isinstance(cell, bool) else cell for cell in astuple(verdict)] for verdict in verdicts]
-    write_csv(paths[".csv"], _COLUMNS, rows)
-    write_atomically(paths[".vtt"], f"WEBVTT{''.join(map(_cue, verdicts))}\n".encode())
-    digests = {suffix: digest_file(paths[suffix]) for suffix in (".csv", ".vtt")}
-    document = {"generator": "egocache", **about, "digests": digests, "utterances": list(map(asdict, verdicts))}
-    write_json(paths[".json"], document)
+    def write(self, verdicts: Sequence[Verdict], about: dict[str, object]) -> list[Path]:
+        table, document, subtitles = self._outputs
+        rows = [[int(cell) if isinstance(cell, bool) else cell for cell in astuple(verdict)] for verdict in verdicts]
+        table.write(csv_bytes([field.name for field in fields(Verdict)], rows))
+        document.write(json_bytes({"generator": "egocache", **about, "utterances": list(map(asdict, verdicts))}))
+        subtitles.write(f"WEBVTT{''.join(map(_cue, verdicts))}\n".encode())
+        return [output.path for output in self._outputs]
 
 
 def _cue(verdict: Verdict) -> str:
-    """A blank line or an arrow would end a cue, and a tag would style it."""
-    words = " ".join(f"{verdict.summary}{': ' * bool(verdict.text)}{verdict.text}".split())
+    """One subtitle, on one line and escaped: a blank line or an arrow would end it, and a tag would style it."""
+    words = " ".join((f"{verdict.summary}: {verdict.text}" if verdict.text else verdict.summary).split())
     return f"\n\n{clock(verdict.start)} --> {clock(verdict.end)}\n{html.escape(words, quote=False)}"
 
 

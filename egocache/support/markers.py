@@ -4,13 +4,14 @@ A subclass that declares the setting again must repeat its markers, so give a sh
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from egocache.support.settings import Settings
 
 
 @dataclass(frozen=True)
 class Marker:
+    option: ClassVar[str] = ""  # the option of `extract` that selects the marked values, if there is one
     value: object
 
     @classmethod
@@ -34,9 +35,13 @@ class Earlier(FormerDefault):
 class Exact(Marker):
     """The value that `extract --exact` gives the setting: no thinning, no skipped frames, no int8."""
 
+    option = "--exact"
+
 
 class InFloat32(Marker):
     """The value that `extract --float32` gives the setting."""
+
+    option = "--float32"
 
 
 class FullPrecision(InFloat32):

@@ -12,7 +12,8 @@ from support import ROOT
 
 import egocache
 from egocache.api.listing import list_plugins
-from egocache.cache_schema.recipe import Facet, Tracks
+from egocache.cache_schema.annotations import Facet
+from egocache.cache_schema.recipe import Tracks
 from egocache.heads.batching import batches
 from egocache.heads.contract import ContractError, check_head
 from egocache.heads.head import HEADS

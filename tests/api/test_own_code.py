@@ -90,12 +90,3 @@ def test_a_participant_stage_gets_its_own_persons_upstream_rows(tmp_path, in_one
     everyone = egocache.open().read("echo", "c:speaker:0-1000", egocache.View(people="all", pool="mean"))
     assert everyone.people == ("speaker",)
     np.testing.assert_allclose(everyone.values, 200, atol=3)
-
-
-def test_extracting_for_a_head_covers_its_window(tmp_path):
-    from egocache.api.requests import _inputs_of
-    from egocache.cache_schema.store import Store
-
-    store = Store(fabricated.build(tmp_path, ["train"], stages=()))
-    assert _inputs_of("sicnet", {"visual_context_s": 15}, store)[1] == {"magface.context_s": 15, "body.context_s": 15}
-    assert _inputs_of("sicnet", {"visual_context_s": 1}, store)[1] == {}

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import av
+import fabricated
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,8 +15,8 @@ from support import CHEAP_INPUTS, SHARED, flat, needs_shared, still_boxes, write
 from tiny_roberta import write_tiny_roberta
 
 import egocache
-from egocache import prediction
 from egocache.cache_schema.clip import Media
+from egocache.cache_schema.upkeep import predictions
 from egocache.demo import SAMPLE
 from egocache.pipeline.media.audio import whole_sound
 from egocache.pipeline.media.video import pictures_at
@@ -36,7 +37,7 @@ def run(_learnable, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _own_user_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(prediction, "user_cache_path", lambda name: tmp_path / "user-cache")
+    monkeypatch.setattr(predictions, "user_cache_path", lambda name: tmp_path / "user-cache")
 
 
 def video_of(clip):
@@ -137,7 +138,7 @@ def test_a_users_files_are_never_replaced(run, name, options):
     if not Path(name).exists():
         shutil.copy(video, name)
     before = stamp_of(Path(name))
-    with pytest.raises(InputError, match=r"did not write it|is the input video"):
+    with pytest.raises(InputError, match="is not replaced"):
         egocache.predict(run, video, **options)
     assert stamp_of(Path(name)) == before
 
@@ -147,9 +148,32 @@ def test_results_that_were_edited_are_not_replaced(run, name):
     video = write_video("v.mp4", [(0, flat(90))])
     egocache.predict(run, video)
     Path(name).write_text(edited := Path(name).read_text().strip() + ",label\n")
-    with pytest.raises(InputError, match="did not write it as it is now"):
+    with pytest.raises(InputError, match="is not replaced"):
         egocache.predict(run, video)
     assert Path(name).read_text() == edited
+
+
+@pytest.mark.parametrize("second", ["001/world.mp4", "000/world.mp4"])
+def test_another_video_of_the_same_name_does_not_replace_the_firsts_results(run, second):
+    egocache.predict(run, write_video("000/world.mp4", [(0, flat(90))]))
+    before = Path("world.json").read_bytes()
+    with pytest.raises(InputError, match="another name for --out"):
+        egocache.predict(run, write_video(second, [(0, flat(200))]))
+    assert Path("world.json").read_bytes() == before
+    assert egocache.predict(run, second, out="second/").files[0] == "second/world.csv"
+
+
+def test_what_predict_keeps_is_private_even_if_it_was_not(run):
+    predictions.predictions_root().mkdir(parents=True, mode=0o755)
+    kept = Path(egocache.predict(run, write_video("v.mp4", [(0, flat(90))])).cache)
+    assert [folder.stat().st_mode & 0o077 for folder in (kept, kept.parent)] == [0, 0]
+
+
+def test_speech_is_detected_for_a_run_that_reads_only_turn_taking():
+    egocache.train_head("social", out="run", settings={"epochs": 1}, cache=fabricated.build(Path.cwd(), stages=()))
+    assert any(verdict.score for verdict in egocache.predict("run", TALK).utterances)
+    assert egocache.extract(TALK, needed_by="run", cache="other").computed
+    assert len(egocache.open("other").utterances)
 
 
 def test_a_run_that_takes_the_datasets_words_says_when_there_are_none(learnable):

@@ -11,7 +11,7 @@ from egocache.cache_schema.annotations import MAX_GAP_S
 from egocache.cache_schema.entry import Entry, Steps
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.timing import GRID_HZ
-from egocache.pipeline.backbones.bundled import mtcnn_files
+from egocache.pipeline.backbones.weights import MTCNN
 from egocache.pipeline.media.container import stated_picture_s
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.detection import BOX_COLUMNS, Detection, DetectionStage, OnTime
@@ -32,14 +32,14 @@ class Faces(DetectionStage):
     version = 2
     decodes = ("picture",)
     detects = "faces"
-    batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 1, "cuda": 16}  # on a CPU, one picture fits the cache
+    batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 1, "cuda": 16}  # one picture fits the CPU's cache
 
     @property
     def rate_hz(self) -> float:  # type: ignore[override]
         return GRID_HZ / self.settings.frame_stride
 
     def files(self) -> dict[str, Path]:
-        return mtcnn_files()
+        return MTCNN.files()
 
     def columns(self) -> dict[str, Column]:
         return BOX_COLUMNS
@@ -52,10 +52,13 @@ class Faces(DetectionStage):
     def detect(self, clip: ClipData, upstream: Mapping[str, Entry], on_time: OnTime) -> Detection:
         from egocache.pipeline.detection.tracking import Tracker
 
-        tracker, end_s = Tracker(self.settings.max_unseen_s), 0.0
+        tracker, end_s, damaged_count = Tracker(self.settings.max_unseen_s), 0.0, 0
         for sample, faces in self._finder.scan(clip.media, self.settings.frame_stride) if clip.media else ():
             tracker.add(sample, faces)
-            on_time(end_s := (sample.frame + 1) / GRID_HZ)
+            end_s, damaged_count = (sample.frame + 1) / GRID_HZ, sample.damaged_count
+            on_time(end_s)
+        if not (clip.media and end_s):
+            return Detection([], [], ["it has no picture, so no faces"])
         tracks = tracker.finish()
         steps = (
             Steps(
@@ -66,12 +69,11 @@ class Faces(DetectionStage):
             )
             for index, rows in enumerate(tracks)
         )
-        notes = [] if tracks else ["no face was found" if end_s else "it has no picture, so no faces"]
-        if (
-            clip.media
-            and end_s
-            and not clip.media.duration_s
-            and (stated_s := stated_picture_s(clip.media)) > end_s + _SHORTFALL_S
-        ):
+        notes = []
+        if not tracks:
+            notes.append(self._finder.explain_no_faces(clip.media, round(end_s * GRID_HZ)))
+        if damaged_count:
+            notes.append(f"{damaged_count:,} of its pictures are damaged, and are left out")
+        if not clip.media.duration_s and (stated_s := stated_picture_s(clip.media)) > end_s + _SHORTFALL_S:
             notes.append(f"its picture ends at {end_s:.1f} s of a stated {stated_s:.1f} s; the file may be cut short")
         return Detection([f"face{index + 1}" for index in range(len(tracks))], steps, notes)

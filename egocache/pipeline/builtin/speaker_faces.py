@@ -10,7 +10,7 @@ import numpy as np
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER
 from egocache.cache_schema.entry import Entry
 from egocache.cache_schema.recipe import Column
-from egocache.pipeline.backbones.bundled import mtcnn_files
+from egocache.pipeline.backbones.weights import MTCNN
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.detection import BOX_COLUMNS, Detection, DetectionStage, OnTime, boxes_in
 from egocache.support.terminal import some
@@ -25,7 +25,7 @@ class SpeakerFaces(DetectionStage):
     reads = ("media", "spans", "wearer")
 
     def files(self) -> dict[str, Path]:
-        return mtcnn_files()
+        return MTCNN.files()
 
     def columns(self) -> dict[str, Column]:
         return BOX_COLUMNS

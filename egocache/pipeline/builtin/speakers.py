@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
+from egocache.cache_schema.annotations import Facet
 from egocache.cache_schema.entry import Entry, Steps
-from egocache.cache_schema.recipe import Column, Facet
-from egocache.pipeline.backbones.bundled import mtcnn_files
+from egocache.cache_schema.recipe import Column
+from egocache.pipeline.backbones.weights import MTCNN
 from egocache.pipeline.stage.clip_data import ClipData
-from egocache.pipeline.stage.detection import Detection, DetectionStage, OnTime, boxes_in
+from egocache.pipeline.stage.detection import Detection, DetectionStage, OnTime, WithGivenBoxes, boxes_in
 from egocache.support import settings
 
 if TYPE_CHECKING:
@@ -25,7 +26,9 @@ class Speakers(DetectionStage):
         split_over_s: float = Field(2, gt=0, description="A longer utterance is cut at its short pauses too")
         find_wearer: bool = Field(True, description="Turn it off if nobody wears the camera")
         wearer_db: float = Field(10, gt=0, description="How much louder than any face the wearer is")
-        boxes: Literal["detected", "given"] = Field("detected", description="Chosen by extract, for each clip")
+        boxes: Annotated[Literal["detected", "given"], WithGivenBoxes("given")] = Field(
+            "detected", description="Chosen by extract, for each clip"
+        )
 
     detects = "utterances"
     tracks = "utterance"
@@ -40,7 +43,7 @@ class Speakers(DetectionStage):
         return ("media", "wearer") if self.settings.boxes == "detected" else ("media", "wearer", "faces")
 
     def files(self) -> dict[str, Path]:
-        return mtcnn_files()
+        return MTCNN.files()
 
     def columns(self) -> dict[str, Column]:
         return {"values": Column.of("float32", feature=1)}  # the utterance's mean probability of speech

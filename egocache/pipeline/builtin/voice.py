@@ -9,7 +9,7 @@ import numpy as np
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Entry, Steps
 from egocache.cache_schema.recipe import Column
-from egocache.pipeline.backbones.bundled import vad_files
+from egocache.pipeline.backbones.weights import SILERO_VAD
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, whole_sound
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.detection import Detection, DetectionStage, OnTime
@@ -27,7 +27,7 @@ class VoiceActivity(DetectionStage):
     rate_hz: float = SAMPLE_RATE_HZ / _STEP_SAMPLES
 
     def files(self) -> dict[str, Path]:
-        return vad_files()
+        return SILERO_VAD.files()
 
     def columns(self) -> dict[str, Column]:
         return {

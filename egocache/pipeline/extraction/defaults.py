@@ -13,9 +13,18 @@ from egocache.support.settings import Settings
 
 
 def stored_recipes(store: Store) -> list[Recipe]:
-    """All that the cache holds, with the current ones first."""
+    """All that the cache holds: the current ones, and then the others, the latest extracted first."""
     current = {} if store.is_unused() else store.state().current
-    return sorted(store.recipes(), key=lambda recipe: current.get(recipe.stage) != recipe.key)
+    return sorted(
+        store.recipes(),
+        key=lambda recipe: (current.get(recipe.stage) != recipe.key, -store.recipe_path(recipe).stat().st_mtime),
+    )
+
+
+def current_recipes(store: Store) -> list[Recipe]:
+    """Those that can be read."""
+    current = store.state().current
+    return [recipe for recipe in store.recipes() if current.get(recipe.stage) == recipe.key]
 
 
 def recipe_settings(settings: Settings) -> dict[str, object]:

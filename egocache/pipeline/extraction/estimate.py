@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
@@ -14,9 +14,12 @@ from egocache.cache_schema.catalog import Catalog
 from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.store import Store
-from egocache.pipeline.extraction.adoption import Detectors, Finders, adopt, plan_detection
-from egocache.pipeline.extraction.extract import fresh_catalog
-from egocache.pipeline.extraction.plan import Job, Plan, select
+from egocache.pipeline.extraction.adoption import adopt, fresh_catalog
+from egocache.pipeline.extraction.detectors import Finders
+from egocache.pipeline.extraction.job import Job
+from egocache.pipeline.extraction.plan import Plan
+from egocache.pipeline.extraction.planner import Planner
+from egocache.pipeline.extraction.request import Request
 from egocache.pipeline.extraction.scratch import scratch_copy
 from egocache.pipeline.stage import AudioStage, FaceStage, Stage
 from egocache.pipeline.stage.clip_data import ClipData
@@ -56,27 +59,25 @@ class Estimate:
         return f"{table(('Recipe', 'Clips', 'Time', 'Disk', 'Which'), rows)}\n{total}" if rows else total
 
 
-def estimate(store: Store, scratch: Store, detectors: Detectors, splits: Sequence[str], device: str) -> Estimate:
+def estimate(store: Store, scratch: Store, request: Request, device: str) -> Estimate:
     """`scratch` holds the catalog and boxes to plan from, and no features. `store` is only read."""
     with scratch.workspace() as workspace:
-        catalog = fresh_catalog(scratch, workspace)
-        selected = select(catalog, splits)
-        finders = detectors.finders(catalog, selected)
-        detection = plan_detection(store, catalog, finders)
-        waiting = {job.clip.id for job in detection.jobs}
-        for clip_id in finders.keys() - waiting:
-            adopt(catalog, catalog.clips[clip_id], finders[clip_id], store, scratch, workspace)
-        plan = Plan.make(store, catalog, detectors.features, [clip for clip in selected if clip not in waiting])
-        stages, trial = _try_detection(detection, finders, scratch, workspace, device)
+        planner = Planner(store, fresh_catalog(scratch, workspace), request)
+        detection = planner.plan_detection()
+        undetected = {job.clip.id for job in detection.jobs} | {failure.clip for failure in detection.failures}
+        plan = planner.plan_features(undetected, scratch, workspace)
+        stages, trial = _try_detection(detection, planner.finders, scratch, workspace, device)
+    for stage, cause in {each.stage: each.cause for each in [*detection.failures, *plan.failures]}.items():
+        log.warning("%s would fail: %s", stage, cause)
+
+    # A clip that awaits detection has no utterances yet, so a sample stands in for it, scaled by their lengths.
     lengths_s = {job.clip.id: job.length_s for job in detection.jobs}
     reused, stand_ins, scales = detection.reused + plan.reused, [], {}
     for clip_id, other in zip(lengths_s, cycle(trial.clips.values())):
-        sample, clip = trial.clips.get(clip_id, other), catalog.clips[clip_id]
-        changing = finders[clip_id].keys()
-        missing = [
-            r for r in detectors.features if changing & r.inputs(clip.facets) or not standing(store, r, clip).group
-        ]
-        reused += len(detectors.features) - len(missing)
+        sample, clip = trial.clips.get(clip_id, other), planner.catalog.clips[clip_id]
+        changing, wanted = planner.finders[clip_id].keys(), planner.features_of(clip_id)
+        missing = [r for r in wanted if changing & r.inputs(clip.facets) or not standing(store, r, clip).group]
+        reused += len(wanted) - len(missing)
         if missing:
             stand_ins.append(Job(msgspec.structs.replace(sample, id=clip_id), trial.utterances[sample.id], missing))
             scales[clip_id] = lengths_s[clip_id] / (min(lengths_s[sample.id], _SAMPLE_S) or _SAMPLE_S)
@@ -92,7 +93,7 @@ def _try_detection(
     """Detects in the first seconds of a few clips, which then stand in for all that await detection."""
     if not plan.jobs:
         return [], Catalog()
-    from egocache.pipeline.extraction.job import run_job
+    from egocache.pipeline.extraction.runner import run_job
     from egocache.pipeline.extraction.worker import Worker
 
     log.info("Faces and speech are yet to be detected, so this is judged by the first %d s of a few clips.", _SAMPLE_S)
@@ -131,7 +132,7 @@ def _try_features(
     if not plan.jobs:
         return 0, []
     started_s = time.perf_counter()
-    from egocache.pipeline.extraction.job import run_job
+    from egocache.pipeline.extraction.runner import run_job
     from egocache.pipeline.extraction.worker import Worker
 
     worker = Worker(device)

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,14 +12,18 @@ from egocache.cache_schema.catalog import Catalog
 from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.store import Store
-from egocache.pipeline.extraction.adoption import Detectors, Finders, adopt, forget, is_adopted, plan_detection
+from egocache.pipeline.extraction.adoption import fresh_catalog
+from egocache.pipeline.extraction.defaults import current_recipes
 from egocache.pipeline.extraction.engines import in_process, on_cluster
-from egocache.pipeline.extraction.plan import Job, Outcome, Plan, select
-from egocache.pipeline.sources.ingest import refresh
+from egocache.pipeline.extraction.job import Job, Outcome
+from egocache.pipeline.extraction.plan import Plan
+from egocache.pipeline.extraction.planner import Planner
+from egocache.pipeline.extraction.request import Request
 from egocache.support.cluster import Cluster
-from egocache.support.errors import DamagedError, EgocacheError
+from egocache.support.errors import EgocacheError
+from egocache.support.registry import CODE
 from egocache.support.settings import command
-from egocache.support.terminal import log, progress
+from egocache.support.terminal import log, progress, some
 
 
 @dataclass(frozen=True)
@@ -35,50 +39,38 @@ class ExtractReport:
 
     def describe(self) -> str:
         lines = [f"Computed {self.computed:,}, reused {self.reused:,}, failed {self.failed:,} (stage, clip) entries."]
-        stages: dict[tuple[str, str], list[str]] = {}
+        by_cause: dict[str, list[dict[str, str]]] = {}
         for failure in self.failures:
-            stages.setdefault((failure["clip"], failure["cause"]), []).append(failure["stage"])
-        lines += [f"Failed: clip {clip} ({', '.join(names)}): {cause}" for (clip, cause), names in stages.items()]
+            by_cause.setdefault(failure["cause"], []).append(failure)
+        for cause, failures in by_cause.items():
+            clips, stages = (list(dict.fromkeys(each[field] for each in failures)) for field in ("clip", "stage"))
+            which = f"clip {clips[0]}" if len(clips) == 1 else f"clips {some(clips)}"
+            lines.append(f"Failed: {which} ({', '.join(stages)}): {cause}")
         return "\n".join(lines)
 
 
-def extract(
-    store: Store,
-    recipes: Sequence[Recipe],
-    splits: Sequence[str],
-    device: str,
-    cluster: Cluster | None,
-    detection_settings: Mapping[str, object] | None = None,
-    clip_ids: Collection[str] = (),
-) -> ExtractReport:
-    """Afterwards these recipes are the ones that readers get. A failed clip does not stop the others.
+def extract(store: Store, request: Request, device: str, cluster: Cluster | None = None, *OLD: object) -> ExtractReport:
+    """Compute what the request needs and the cache lacks. Afterwards its recipes are the ones that readers get.
 
-    Clips that lack the boxes or utterances which the recipes read have them detected first.
+    Clips that lack the boxes or utterances which the recipes read have them detected first. Neither a failed clip nor a
+    stage without its weights stops the others.
     """
-    detectors = Detectors(store, recipes, detection_settings or {})
+    if OLD:
+        return extract(store, Request(recipes=request, splits=device), cluster)  # type: ignore[arg-type]
     try:
         with store.workspace() as workspace:
-            catalog = fresh_catalog(store, workspace)
-            selected = select(catalog, splits, clip_ids)
-            finders = detectors.finders(catalog, selected)
-            if recipes and not (finders or detectors.features):
-                log.warning("There is nothing to detect: the clips' own annotations, which are given, always win.")
-            detecting = in_order(recipe for own in finders.values() for recipe in own.values())
-            detection = plan_detection(store, catalog, finders)
-            outcomes = _run(store, catalog, detection, detecting, device, cluster)
-            failed = {outcome.clip for outcome in outcomes if outcome.result == "failed"}
-            found = {c: own for c, own in finders.items() if c not in failed and not is_adopted(catalog.clips[c], own)}
-            if found:
-                outcomes += _adopt_all(store, workspace, catalog, found)
-                failed = {outcome.clip for outcome in outcomes if outcome.result == "failed"}
-            plan = Plan.make(store, catalog, detectors.features, [clip for clip in selected if clip not in failed])
-            outcomes += _run(store, catalog, plan, detectors.features, device, cluster)
+            planner = Planner(store, fresh_catalog(store, workspace), request)
+            detection = planner.plan_detection()
+            outcomes = _run(store, planner.catalog, detection, planner.detecting, device, cluster)
+            undetected = {outcome.clip for outcome in outcomes if outcome.result == "failed"}
+            plan = planner.plan_features(undetected, store, workspace)
+            outcomes += _run(store, planner.catalog, plan, planner.features, device, cluster)
     except OSError as error:
         if error.filename and not Path(error.filename).is_relative_to(store.root):
             raise
         raise EgocacheError(
             f"Cannot write to {store.root}: {error.strerror or error}. Finished entries are kept. Make room "
-            "(`egocache gc` may help) or mend the permissions, and run the same command again."
+            "(`egocache gc` may help) or fix the permissions, and run the same command again."
         ) from error
     counts = Counter(outcome.result for outcome in outcomes)
     return ExtractReport(
@@ -87,49 +79,24 @@ def extract(
         failed=counts["failed"],
         failures=[{"stage": o.stage, "clip": o.clip, "cause": o.cause} for o in outcomes if o.result == "failed"],
         warnings=_warnings(outcomes),
-        recipes=[recipe.name for recipe in in_order([*detecting, *detectors.features])],
+        recipes=[recipe.name for recipe in in_order([*planner.detecting, *planner.features])],
     )
 
 
 def _choose(store: Store, recipes: Sequence[Recipe]) -> None:
-    earlier = store.state().current
-    store.choose(recipes)
-    for recipe in recipes:
-        if earlier.get(recipe.stage, recipe.key) != recipe.key:
-            back = command("use", f"{recipe.stage}@{earlier[recipe.stage][:8]}", "--cache", store.root)
-            log.info("Readers of '%s' now get %s. To go back: %s", recipe.stage, recipe.name, back)
-
-
-def fresh_catalog(store: Store, workspace: Path) -> Catalog:
-    """With the media as it is now, and without what was detected in media that has since been replaced."""
-    catalog = Catalog.read(store, store.state().catalog)
-    clips = refresh(list(catalog.clips.values()))
-    if touched := {clip.id for clip in clips if clip != catalog.clips[clip.id] or clip.has_stale_detections}:
-        with store.changing_state() as state:
-            catalog = Catalog.read(store, state.catalog)
-            for clip_id in touched & catalog.clips.keys():
-                clip = catalog.clips[clip_id] = catalog.clips[clip_id].refreshed()
-                if clip.has_stale_detections:
-                    forget(catalog, clip)
-            state.catalog = catalog.write(store, workspace)
-    return catalog
-
-
-def _adopt_all(store: Store, workspace: Path, catalog: Catalog, found: Mapping[str, Finders]) -> list[Outcome]:
-    """Updates `catalog` and the cache's own. Returns the failures."""
-    failures = []
+    """Make these the current recipes. A detector replaces any other of its kind, and never hides a user's features."""
+    current = {recipe.stage: recipe for recipe in current_recipes(store)}
+    features = {name for name, recipe in current.items() if not recipe.is_detection}
+    recipes = [recipe for recipe in recipes if not (recipe.is_detection and recipe.stage in features)]
+    detected = {recipe.traits.detects for recipe in recipes} - {None}
     with store.changing_state() as state:
-        latest = Catalog.read(store, state.catalog)
-        for clip_id, finders in found.items():
-            clip = catalog.clips[clip_id]
-            try:
-                adopt(catalog, clip, finders, store, store, workspace)
-            except DamagedError as error:
-                failures.append(Outcome(next(iter(finders.values())).stage, clip_id, "failed", str(error)))
-            if latest.clips.get(clip_id) == clip:  # an ingest that ran meanwhile has the last word, on labels too
-                latest.put(catalog.clips[clip_id], (catalog if "spans" in finders else latest).utterances[clip_id])
-        state.catalog = latest.write(store, workspace)
-    return failures
+        rivals = {name for name, recipe in current.items() if recipe.traits.detects in detected}
+        state.current = {name: key for name, key in state.current.items() if name not in rivals}
+        state.current |= {recipe.stage: recipe.key for recipe in recipes}
+    for recipe in recipes:
+        if (earlier := current.get(recipe.stage, recipe)).key != recipe.key:
+            back = command("use", earlier.name, "--cache", store.root)
+            log.info("Readers of '%s' now get %s. To go back: %s", recipe.stage, recipe.name, back)
 
 
 def _run(
@@ -139,20 +106,24 @@ def _run(
         store.add_recipe(recipe)
     if plan.size_bytes > (free_bytes := shutil.disk_usage(store.root).free):
         log.warning("This needs about %s, and the disk has %s free.", decimal(plan.size_bytes), decimal(free_bytes))
-    outcomes: list[Outcome] = []
+    outcomes = list(plan.failures)
     is_chosen = not recipes
-    for finished in _execute(store, plan, device, cluster) if plan.jobs else [[]]:
-        # Not before something works, or a failure would hide the features in use.
-        if not is_chosen and all(outcome.result != "failed" for outcome in finished):
+    for finished in _execute(store, plan, device, cluster):
+        # Recipes become current only once something works, or a failure would hide the features in use.
+        if not (is_chosen or plan.failures) and all(outcome.result != "failed" for outcome in finished):
             is_chosen = True
             _choose(store, recipes)
         outcomes += finished
         for text in _warnings(finished):
             log.warning("%s", text)
     if not is_chosen:
-        current = store.state().current
-        usable = [r for r in recipes if any(standing(store, r, clip).group for clip in catalog.clips.values())]
-        _choose(store, [r for r in recipes if r in usable or r.stage not in current])
+        current, failed = store.state().current, {outcome.stage for outcome in outcomes if outcome.result == "failed"}
+        clips = catalog.clips.values()
+        hiding = [
+            r for r in recipes if r.stage in failed and (r.stage in current or (r.traits.detects and CODE in r.files))
+        ]
+        hiding = [r for r in hiding if not any(standing(store, r, clip).group for clip in clips)]
+        _choose(store, [recipe for recipe in recipes if recipe not in hiding])
     return outcomes
 
 
@@ -161,6 +132,8 @@ def _warnings(outcomes: Sequence[Outcome]) -> list[str]:
 
 
 def _execute(store: Store, plan: Plan, device: str, cluster: Cluster | None) -> Iterator[list[Outcome]]:
+    if not plan.jobs:
+        return
     shares: dict[str, float] = {}
     title, unit = ("Extracting", "s of speech") if plan.jobs[0].whole_s is None else ("Detecting", "s of video")
     with progress(title, sum(job.length_s for job in plan.jobs), unit) as advance_s:

@@ -7,18 +7,18 @@ import numpy as np
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.coverage import entry_path, standing
 from egocache.cache_schema.entry import Entry, Steps
-from egocache.cache_schema.recipe import in_order
+from egocache.cache_schema.recipe import IMPORTED, in_order
+from egocache.cache_schema.sealed import SealedGroup
 from egocache.cache_schema.upkeep.integrity import Damage, mark_damaged
-from egocache.pipeline.extraction.graph import IMPORTED
-from egocache.pipeline.extraction.job import run_job
-from egocache.pipeline.extraction.plan import Job
+from egocache.pipeline.extraction.agreement import TOLERANCES
+from egocache.pipeline.extraction.job import Job
+from egocache.pipeline.extraction.runner import run_job
 from egocache.pipeline.extraction.scratch import scratch_copy
 from egocache.pipeline.extraction.worker import Worker
 from egocache.support.errors import EgocacheError
 from egocache.support.terminal import progress
 
-# Device and precision are not in the key, so equal means close. 0.05 is about a cosine of 0.999.
-_MEAN_RELATIVE_ERROR = 0.05
+# Device and precision are not in the key, so equal means close.
 _MASK_DISAGREEMENT = 0.02
 _TEXT_DISAGREEMENT = 0.2  # or one row, as a token that flips can change the rest of its utterance
 
@@ -45,11 +45,13 @@ def recheck(cache: Cache, clip_count: int, device: str) -> tuple[int, list[Damag
                     continue
                 paths = [entry_path(store, recipe, job.clip) for store in (cache.store, scratch)]
                 stored, fresh = (_steps(Entry(path, recipe)) for path in paths)
+                precisions = [SealedGroup(path).attributes["precision"] for path in paths]
+                tolerance = max(TOLERANCES.get(precision, TOLERANCES["float16"]) for precision in precisions)
                 compared += 1
-                if cause := _difference(stored, fresh, is_from_media="media" in recipe.reads):
+                if cause := _difference(stored, fresh, tolerance, is_from_media="media" in recipe.reads):
                     mark_damaged(cache.store, paths[0], job.clip.id, cause)
-                    mend = cache.extract_command([recipe.name])
-                    damage.append(Damage(str(paths[0]), recipe.stage, job.clip.id, cause, mend))
+                    fix = cache.extract_command([recipe.name])
+                    damage.append(Damage(str(paths[0]), recipe.stage, job.clip.id, cause, fix))
                 elif (text := stored.columns["values"]).dtype.hasobject and (text != fresh.columns["values"]).any():
                     reworded.add(recipe.key)
             advance(1)
@@ -60,7 +62,7 @@ def _steps(entry: Entry) -> Steps:
     return entry.read(entry.rows_in_order, ["values"])
 
 
-def _difference(stored: Steps, fresh: Steps, is_from_media: bool) -> str | None:
+def _difference(stored: Steps, fresh: Steps, tolerance: float, is_from_media: bool) -> str | None:
     if not (np.array_equal(stored.track, fresh.track) and np.array_equal(stored.time_s, fresh.time_s)):
         return "recomputing gives other steps"
     if (stored.present != fresh.present).sum() > _MASK_DISAGREEMENT * len(stored.present):
@@ -76,6 +78,4 @@ def _difference(stored: Steps, fresh: Steps, is_from_media: bool) -> str | None:
     if old.dtype.kind != "f":
         return None if np.array_equal(old, new) else "recomputing gives other values"
     distance, size = (np.linalg.norm(rows, axis=1).mean() for rows in (old.astype(float) - new, new.astype(float)))
-    return (
-        f"recomputed values differ by {distance / (size or 1):.0%}" if distance > _MEAN_RELATIVE_ERROR * size else None
-    )
+    return f"recomputed values differ by {distance / (size or 1):.0%}" if distance > tolerance * size else None

@@ -1,4 +1,4 @@
-"""What a stage is. Subclass `FaceStage`, `AudioStage` or `DerivedStage` in a file named after the stage.
+"""What a stage is. Subclass `FaceStage`, `AudioStage`, `DerivedStage` or `DetectionStage` in a file named after it.
 
 The pipeline does the rest: keys, decoding, batching, masks and the commit. Keep the file cheap to
 import, and load torch and weights in `load`, which is called only when there is work to do.
@@ -6,14 +6,18 @@ import, and load torch and weights in `load`, which is called only when there is
 
 from egocache.pipeline.stage.audio import AudioSettings, AudioStage, Speech, UtteranceStage
 from egocache.pipeline.stage.base import DerivedStage, Stage
+from egocache.pipeline.stage.detection import BOX_COLUMNS, Detection, DetectionStage
 from egocache.pipeline.stage.face import FaceSettings, FaceStage
 from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
 from egocache.support.markers import Earlier, Exact, FormerDefault, InFloat32, Precision
 
 __all__ = [
+    "BOX_COLUMNS",
     "AudioSettings",
     "AudioStage",
     "DerivedStage",
+    "Detection",
+    "DetectionStage",
     "Earlier",
     "Exact",
     "FaceSettings",

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from egocache.cache_schema.annotations import Span
+from egocache.cache_schema.annotations import Facet, Span
 from egocache.cache_schema.entry import Entry, Steps
-from egocache.cache_schema.recipe import Column, Facet, Tracks
+from egocache.cache_schema.recipe import Column, Tracks
 from egocache.cache_schema.seen import Seen
 from egocache.cache_schema.timing import GRID_HZ
 from egocache.cache_schema.traits import Detects, Role, Traits

@@ -1,9 +1,9 @@
 """A stage's view of a clip. It refuses what the recipe does not declare, so a key cannot miss an input."""
 
-from egocache.cache_schema.annotations import Boxes, Span, Utterance
+from egocache.cache_schema.annotations import Boxes, Facet, Span, Utterance
 from egocache.cache_schema.catalog import read_boxes
 from egocache.cache_schema.clip import Clip, Media
-from egocache.cache_schema.recipe import Facet, Recipe
+from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.store import Store
 from egocache.support.errors import InputError
 

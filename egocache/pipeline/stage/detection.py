@@ -6,16 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from egocache.cache_schema.annotations import Boxes, Span
+from egocache.cache_schema.annotations import Boxes, Facet, Span
 from egocache.cache_schema.entry import Entry, Steps
-from egocache.cache_schema.recipe import Column, Facet
+from egocache.cache_schema.recipe import Column
 from egocache.pipeline.stage.base import Stage
 from egocache.pipeline.stage.clip_data import ClipData
+from egocache.support.markers import Marker
 
 OnTime = Callable[[float], None]  # is told how far into the clip the work is, in seconds
 
 # x, y, width and height, in pixels of the upright picture
 BOX_COLUMNS = {"values": Column.of("float32", feature=4), "confidence": Column.of("float32")}
+
+
+class WithGivenBoxes(Marker):
+    """The value that a detector's setting takes, in place of its default, for clips whose boxes are given."""
 
 
 class Detection(NamedTuple):

@@ -13,7 +13,7 @@ from support import CHEAP, STAGE_FILES, TINY_WHISPER, Dataset, run_json, snapsho
 
 import egocache
 from egocache.pipeline.backbones.runtime import Runtime
-from egocache.pipeline.extraction import job
+from egocache.pipeline.extraction import runner
 from egocache.support.errors import InputError, NotExtractedError
 
 
@@ -157,8 +157,10 @@ def test_dry_run_predicts_the_work_and_changes_nothing(dataset, tmp_path):
 
 
 def test_dry_run_counts_a_slow_first_call_once(dataset, monkeypatch):
-    costs_s, run_job = itertools.chain([1000], itertools.repeat(1)), job.run_job
-    monkeypatch.setattr(job, "run_job", lambda *call: [replace(each, seconds=next(costs_s)) for each in run_job(*call)])
+    costs_s, run_job = itertools.chain([1000], itertools.repeat(1)), runner.run_job
+    monkeypatch.setattr(
+        runner, "run_job", lambda *call: [replace(each, seconds=next(costs_s)) for each in run_job(*call)]
+    )
     estimate = egocache.dry_run(dataset.folder, stages=[STAGE_FILES["loudness"]])
     assert estimate.stages[0].seconds == pytest.approx(3)  # one call for each clip
     assert 1003 <= estimate.seconds < 1100
