@@ -21,6 +21,7 @@ app = typer.Typer(
 Cache = Annotated[Path | None, typer.Option(metavar="DIR", help="The cache. Default: $EGOCACHE_CACHE, else ./cache.")]
 RunsCache = Annotated[Path | None, typer.Option(metavar="DIR", help="The cache. Default: the run's own.")]
 Trust = Annotated[bool, typer.Option("--trust-code", help="Run head and stage files that came with a run.")]
+Rotate = Annotated[int | None, typer.Option(metavar="DEGREES", help="Turn plain videos clockwise: 90, 180 or 270.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
@@ -67,11 +68,12 @@ def demo(
 def ingest(
     paths: Annotated[list[Path], typer.Argument(help="Ego4D downloads, folders of tables, or videos.")],
     replace: Annotated[bool, typer.Option("--replace", help="Replace another dataset's clips of the same id.")] = False,
+    rotate: Rotate = None,
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
     """Register datasets in the cache. Repeat it whenever their annotations change."""
-    _finish(egocache.ingest(*paths, cache=cache, replace=replace), as_json)
+    _finish(egocache.ingest(*paths, cache=cache, replace=replace, rotate=rotate), as_json)
 
 
 @app.command()
@@ -88,6 +90,7 @@ def extract(
     workers: Workers = None,
     scheduler: Scheduler = None,
     wait: Wait = 10,
+    trust_code: Trust = False,
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
@@ -101,6 +104,7 @@ def extract(
         "splits": split or [],
         "cache": cache,
         "device": device,
+        "trust_code": trust_code,
     }
     if dry_run:
         _finish(egocache.dry_run(path, **request), as_json)
@@ -247,15 +251,25 @@ def predict(
     out: Annotated[Path | None, typer.Option(metavar="PATH", help="Where the CSV, JSON and WebVTT go.")] = None,
     render: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results on the video.")] = None,
     assignments: Set = None,
+    rotate: Rotate = None,
     device: Device = "auto",
+    trust_code: Trust = False,
     cache: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: one for this video alone.")] = None,
     as_json: Json = False,
 ) -> None:
     """Say who spoke in a video, and whether to the wearer."""
-    settings = _parse(assignments)
-    _finish(
-        egocache.predict(run, video, out=out, render=render, settings=settings, cache=cache, device=device), as_json
+    prediction = egocache.predict(
+        run,
+        video,
+        out=out,
+        render=render,
+        settings=_parse(assignments),
+        rotate=rotate,
+        cache=cache,
+        device=device,
+        trust_code=trust_code,
     )
+    _finish(prediction, as_json)
 
 
 @app.command()
@@ -289,12 +303,15 @@ def export(
     out: Annotated[Path, typer.Argument(help="A file ending in .h5 for features, or a folder for tables.")],
     stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this stage. Repeatable.")] = None,
     split: Splits = None,
+    elan: Annotated[bool, typer.Option("--elan", help="Write an ELAN file for each clip, to watch and label.")] = False,
     skip_incomplete: Skip = False,
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
     """Write features as HDF5, or utterances and boxes as tables to label."""
-    result = egocache.export(out, stages=stage or [], splits=split or [], skip_incomplete=skip_incomplete, cache=cache)
+    result = egocache.export(
+        out, stages=stage or [], splits=split or [], elan=elan, skip_incomplete=skip_incomplete, cache=cache
+    )
     _finish(result, as_json)
 
 
