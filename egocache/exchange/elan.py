@@ -70,7 +70,9 @@ def _link_media(document: Eaf, clip: Clip, first_speech_ms: int, folder: Path) -
         relative = Path(os.path.relpath(path, folder.resolve())).as_posix()
         start_ms = max(0, origin_ms + to_ms(media.offset_s))
         mime_type = "audio/x-wav" if path.suffix.lower() == ".wav" else mimetypes.guess_type(path)[0] or "video/*"
-        document.add_linked_file(f"file://{path}", f"./{relative}", mime_type, start_ms or None)
+        document.add_linked_file(
+            f"file://{path}", relative if relative.startswith("../") else f"./{relative}", mime_type, start_ms or None
+        )
     return origin_ms
 
 
