@@ -91,14 +91,14 @@ def test_elan_files_link_the_media_and_offer_the_labels(cache, dataset):
 def test_corrected_transcripts_are_kept_and_untouched_ones_change_nothing(dataset, monkeypatch, elan):
     def summarise(stage, clip, heard):
         """Stands in for Whisper."""
-        count = len(clip.spans)
+        count, times_s = len(clip.spans), np.array([span.start_ms / 1000 for span in clip.spans])
         columns = {"values": np.full(count, "-Hi", object), "from_whisper": np.ones(count, bool)}
-        return Steps(np.arange(count), np.zeros(count), np.ones(count, bool), columns)
+        return Steps(np.arange(count), times_s, np.ones(count, bool), columns)
 
     monkeypatch.setattr(Transcript, "listens_to", lambda stage, clip: [])
     monkeypatch.setattr(Transcript, "summarise", summarise)
     english = {"transcript.language": "en"}
-    egocache.extract(dataset.folder, stages=["transcript"], settings=english)
+    assert not egocache.extract(dataset.folder, stages=["transcript"], settings=english).failures
     export("out", elan)
     assert "-Hi" in Path("out/clip0.eaf" if elan else "out/utterances.csv").read_text()
     assert egocache.extract("out", stages=["transcript"], settings=english).computed == 0
