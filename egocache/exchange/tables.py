@@ -70,10 +70,11 @@ def export_tables(cache: Cache, out: Path, elan: bool = False) -> TablesExport:
         names.append(NOTICE_FILE)
     outputs = _outputs(cache, out, [*names, "clips.csv"])
 
-    for clip in clips if elan else []:
-        document = elan_document(clip, cache.catalog.utterances[clip.id], _transcripts(cache, clip), out)
-        outputs[documents[clip.id]].write(document)
-    if not elan:
+    if elan:
+        for clip in clips:
+            document = elan_document(clip, cache.catalog.utterances[clip.id], _transcripts(cache, clip), out)
+            outputs[documents[clip.id]].write(document)
+    else:
         rows = (row for clip in clips for row in _utterance_rows(cache, clip))
         outputs["utterances.csv"].write(csv_bytes(_UTTERANCE_HEADER, rows, _ENCODING))
     box_counts: list[int] = []
@@ -82,7 +83,7 @@ def export_tables(cache: Cache, out: Path, elan: bool = False) -> TablesExport:
     if NOTICE_FILE in outputs:
         outputs[NOTICE_FILE].write(" ".join(cache.catalog.notices).encode())
     # Last, so that an export that was interrupted cannot be ingested.
-    outputs["clips.csv"].write(_clip_table([_clip_cells(cache, clip, documents.get(clip.id, "")) for clip in clips]))
+    outputs["clips.csv"].write(_clip_table([_clip_cells(clip, documents.get(clip.id, "")) for clip in clips]))
     utterance_count = sum(len(cache.catalog.utterances[clip.id]) for clip in clips)
     root = str(cache.store.root)
     return TablesExport(str(out), root, len(clips), utterance_count, sum(box_counts), left_out, len(documents))
@@ -143,7 +144,7 @@ def _document_names(clips: Sequence[Clip]) -> dict[str, str]:
     return names
 
 
-def _clip_cells(cache: Cache, clip: Clip, document: str) -> dict[str, object]:
+def _clip_cells(clip: Clip, document: str) -> dict[str, object]:
     media, sound = clip.media, clip.media and clip.media.sound
     is_in_no_split = media and clip.source == media.path and not clip.split  # a plain video
     return {
@@ -179,17 +180,8 @@ def _utterance_rows(cache: Cache, clip: Clip) -> Iterator[Row]:
     """Whisper's words are kept apart from `text`, where they would be a new input and change keys."""
     transcripts = _transcripts(cache, clip)
     for span, text, label in cache.catalog.utterances[clip.id]:
-        words = transcripts.get(span, "")
-        yield (
-            clip.id,
-            span.speaker,
-            span.start_ms / 1000,
-            span.end_ms / 1000,
-            label,
-            text,
-            words,
-            transcript_check(words),
-        )
+        words, times_s = transcripts.get(span, ""), (span.start_ms / 1000, span.end_ms / 1000)
+        yield clip.id, span.speaker, *times_s, label, text, words, transcript_check(words)
 
 
 def _box_rows(cache: Cache, clips: Sequence[Clip], counts: list[int]) -> Iterator[Row]:

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from egocache.cache_schema.annotations import UNKNOWN_SPEAKER
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import LONGEST_CLIP_S
 from egocache.pipeline.media.container import open_media
@@ -29,8 +28,8 @@ def read_videos(
 ) -> Reading | None:
     """A clip for the file, or for each video below the folder (each sound file if it has no video). None if none.
 
-    An annotation file stands for the recording that it is named after. With `needs_speakers`, annotations that do
-    not say who speaks give way to detection.
+    An annotation file stands for the recording that it is named after. With `needs_speakers`, subtitles alone give
+    way to detection, as they seldom say who speaks.
     """
     path, sidecars, dropped = path.absolute(), Sidecars(), Counter[str]()
     files = list(folders.files_below(path)) if path.is_dir() else _named_recordings(path, sidecars)
@@ -53,10 +52,10 @@ def read_videos(
         media = Media(path=str(file.resolve()), box_only=box_only, rotation_deg=rotation_deg)
         beside = sidecars.of(file)
         clip = SourceClip(name, "", name, "", media, [], depends_on=[*beside, *sidecars.patterns(file)])
-        clip = annotation_files.annotated(clip, beside, file, "", dropped)
-        speakers = {span.speaker for span, _, _ in clip.utterances}
-        if not speakers or (needs_speakers and speakers == {UNKNOWN_SPEAKER}):
-            clips.append(replace(clip, wearer=WEARER, utterances=[], detectable=("faces", "spans")))
+        if not needs_speakers or any(f.suffix.lower() not in annotation_files.SUBTITLE_SUFFIXES for f in beside):
+            clip = annotation_files.annotated(clip, beside, file, "", dropped)
+        if not clip.utterances:
+            clips.append(replace(clip, wearer=WEARER, detectable=("faces", "spans")))
         else:
             checks.check_people([clip], beside[0])
             is_labelled = any(utterance.label is not None for utterance in clip.utterances)
