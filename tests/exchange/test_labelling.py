@@ -11,13 +11,12 @@ from support import CHEAP, snapshot, write_tables
 
 import egocache
 from egocache.cache_schema.entry import Steps
-from egocache.exchange.tables import export_tables
 from egocache.pipeline.builtin.transcript import Transcript
 from egocache.support.errors import InputError
 
 
 def export(folder, elan, cache="cache"):
-    return export_tables(egocache.open(cache), Path(folder), elan)
+    return egocache.export(folder, elan=elan, cache=cache)
 
 
 def catalog(cache="cache"):

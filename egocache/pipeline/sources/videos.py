@@ -13,8 +13,7 @@ from egocache.pipeline.media.container import open_media
 from egocache.pipeline.sources import annotation_files, checks, folders
 from egocache.pipeline.sources.annotation_files import Sidecars
 from egocache.pipeline.sources.base import WEARER, Reading, SourceClip
-from egocache.pipeline.sources.folders import SOUND_SUFFIXES as SOUND_SUFFIXES
-from egocache.pipeline.sources.folders import VIDEO_SUFFIXES as VIDEO_SUFFIXES
+from egocache.pipeline.sources.folders import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from egocache.support.digests import digest_json
 from egocache.support.errors import InputError, MediaError
 from egocache.support.recordings.survey import Survey, survey
