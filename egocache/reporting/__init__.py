@@ -18,7 +18,6 @@ from egocache.heads.scoring.results_table import Comparison
 from egocache.heads.scoring.scored_split import on_shared_examples
 from egocache.reporting.browser import Browser
 from egocache.reporting.runs import RunView, charts_of, differing_settings
-from egocache.support.errors import InputError
 from egocache.support.outputs import Output
 from egocache.support.settings import as_text
 from egocache.support.terminal import some
@@ -80,16 +79,6 @@ def write_report(
     return Report(
         str(out.path), len(content), str(cache.store.root), len(browser.clips), paths, browser.samples, remarks
     )
-
-
-def refuse_foreign(path: Path, signature: bytes) -> None:
-    """A file may be replaced only if it begins like one of ours."""
-    if path.is_file():
-        with path.open("rb") as file:
-            if signature in file.read(1024):
-                return
-    if path.exists():
-        raise InputError(f"{path} exists, and this command did not write it. Move it, or choose another name.")
 
 
 def _remarks(browser: Browser, comparison: Comparison | None) -> list[str]:

@@ -20,7 +20,8 @@ from egocache.support.terminal import progress
 MOST_CLIPS = 1000
 MOST_UTTERANCES = 100_000
 MOST_SAMPLES = 600
-MOST_DECODED_FRAMES = 3000  # between the samples and their keyframes, in all: it is most of a report's time
+MOST_SAMPLES_FROM_ANY_FRAME = 200  # more are taken near keyframes, since decoding is most of a report's time
+_MOST_DECODED_FRAMES = 3  # from a keyframe to such a sample
 _MOST_SAMPLES_PER_CLIP = 4
 _MOST_CHARACTERS = 500  # of one utterance
 _DECODERS = 4
@@ -80,7 +81,8 @@ class Browser:
                     wanted[clip.id] = candidates
 
         wanted = dict(spread(list(wanted.items()), MOST_SAMPLES))
-        self._take(recipes, wanted, MOST_DECODED_FRAMES / max(sum(map(len, wanted.values())), 1))
+        count = sum(map(len, wanted.values()))
+        self._take(recipes, wanted, _MOST_DECODED_FRAMES if count > MOST_SAMPLES_FROM_ANY_FRAME else math.inf)
         self.mistakes = [self._mistakes_of(view, recipes) for view in self.views]
 
     def _describe(

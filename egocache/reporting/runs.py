@@ -96,7 +96,7 @@ def differing_settings(views: Sequence[RunView]) -> list[dict[str, Any]]:
     configs = [view.run.config for view in views]
     if len(configs) == 1:
         return [configs[0].given]
-    chosen = [{key: config.settings[key] for key in config.given} for config in configs]
+    chosen = [{key: config.settings[key] for key in config.given} | {"seed": config.seed} for config in configs]
     return [
         {key: value for key, value in own.items() if any(c.get(key, ...) != value for c in chosen)} for own in chosen
     ]

@@ -105,10 +105,11 @@ def test_pictures_stay_near_keyframes_when_there_are_too_many_to_decode(cache, m
     """Keyframes are half a second apart, and each utterance has one."""
     report()
     unhurried = [sample["time_s"] for sample in clips_in_page()[0]["samples"]]
-    monkeypatch.setattr(browser, "MOST_DECODED_FRAMES", 0)
+    monkeypatch.setattr(browser, "MOST_SAMPLES_FROM_ANY_FRAME", 0)
     assert report().pictures == 6
     hurried = [round(30 * sample["time_s"]) for sample in clips_in_page()[0]["samples"]]
-    assert set(hurried) <= set(quickest_frames(egocache.open().clip("clip0").media))
+    keyframes = quickest_frames(egocache.open().clip("clip0").media)
+    assert all(any(0 <= frame - keyframe <= 3 for keyframe in keyframes) for frame in hurried)
     assert hurried != [round(30 * time_s) for time_s in unhurried]
 
 

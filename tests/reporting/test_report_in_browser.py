@@ -100,7 +100,7 @@ def test_runs_are_compared_on_the_same_clips_as_compare_does(page, made):
     assert page.locator("#runs .map").all_inner_texts() == [f"{row.map:.1f}" for row in compared.rows]
     gain, (low, high) = compared.rows[1].gain, compared.rows[1].interval
     assert page.locator("#runs .gain").last.inner_text().split() == f"{gain:+.1f} {low:+.1f} to {high:+.1f}".split()
-    assert "They are in: clip4." in page.inner_text("#caption")
+    assert "left out for all: clip4." in page.inner_text("#caption")
     assert "pose=grey@" in page.inner_text("#runs table")
 
 

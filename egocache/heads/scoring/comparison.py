@@ -87,7 +87,7 @@ def compare_scored(
     wanted = select(cache, cache_split(split), labelled=True, unknown_speakers=False)
     if left_out := [example for example in wanted if example not in shared]:
         clips = some(sorted({example.clip for example in left_out}))
-        remarks.append(f"{len(left_out):,} utterances that some lack are left out for all. They are in: {clips}.")
+        remarks.append(f"{len(left_out):,} utterances lack a score from some model, and are left out for all: {clips}.")
     entrants = [
         Entrant(name, [str(models[m].path) for m in members], scored[members[0]].inputs, [rows[m] for m in members])
         for name, members in zip(names or names_of(models, families), families, strict=True)

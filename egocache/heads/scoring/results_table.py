@@ -58,12 +58,13 @@ class Comparison:
             f"Scores in percent on {split}, per {self.unit}, {speakers} unknown speakers: "
             f"{self.shared_rows:,} rows in {self.groups:,} {'group' if self.groups == 1 else 'groups'}."
         ]
-        if any(row.seeds > 1 for row in self.rows):
+        if has_seeds := any(row.seeds > 1 for row in self.rows):
             sentences.append("Mean and standard deviation over seeds.")
         if len(self.rows) > 1:
             sentences.append("Gains in mAP are over the first row, and paired.")
         if any(row.map_interval for row in self.rows):
-            sentences.append("Intervals are 95%, from a jackknife over groups, and allow for the spread of seeds.")
+            seeds = " and the spread of seeds" if has_seeds else ""
+            sentences.append(f"Intervals are 95%, from a jackknife over groups{seeds}.")
         sentences += dict.fromkeys(f"No interval: {row.why_no_interval}." for row in self.rows if row.why_no_interval)
         return " ".join([*sentences, *self.remarks])
 

@@ -108,7 +108,7 @@ def test_gains_are_on_the_rows_that_all_share(rows):
     ]
     assert 0 < result.rows[1].interval[0] < second - first < result.rows[1].interval[1]
     assert (result.shared_rows, result.groups) == (180, 5)
-    assert "20 utterances that some lack are left out for all. They are in: m0-a." in result.describe()
+    assert "20 utterances lack a score from some model, and are left out for all: m0-a." in result.describe()
 
 
 def test_seeds_of_one_model_make_one_row_and_two_groups_give_no_interval(learnable):
