@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from egocache.cache_schema.annotations import Span, utterance_id
-from egocache.cache_schema.reader import Reader, describe_gaps  # noqa: F401
+from egocache.cache_schema.reader import Reader
 from egocache.cache_schema.views import Features, View
 from egocache.support.errors import InputError
 

@@ -13,9 +13,6 @@ from egocache.cache_schema.annotations import Boxes, Facet, Utterance
 from egocache.support.digests import digest_json, remembered_digest, stamp_of
 from egocache.support.errors import MediaError
 
-# They find boxes and utterances, so their entries have no rows for an utterance to be read by.
-DETECTION_STAGES = ("faces", "voice", "speakers", "speaker-faces")
-
 
 class Media(msgspec.Struct, frozen=True, kw_only=True):
     """Where a clip's sound and picture are, and how to read them. The file need not exist."""

@@ -130,7 +130,10 @@ class SealedGroup:
     def checked(cls, path: Path) -> Self:
         """Opens the group, and compares every byte with its checksum."""
         group = cls(path)
-        group.check()
+        group.check_sizes()
+        for name, (_, checksum) in group._files.items():
+            if digest_file(path / name) != checksum:
+                raise DamagedError(f"{path / name} does not match its checksum")
         return group
 
     @cached_property
@@ -159,13 +162,6 @@ class SealedGroup:
                 raise DamagedError(f"{self.path / name} is missing") from None
             if actual != size:
                 raise DamagedError(f"{self.path / name} has {actual:,} bytes instead of {size:,}")
-
-    def check(self) -> None:
-        """Compares every byte with its checksum."""
-        self.check_sizes()
-        for name, (_, checksum) in self._files.items():
-            if digest_file(self.path / name) != checksum:
-                raise DamagedError(f"{self.path / name} does not match its checksum")
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
         """Rows `start` to `stop` of an array."""

@@ -1,10 +1,8 @@
 """Finds out what a path holds, and reads it with the right source."""
 
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from egocache.pipeline.sources import tables, videos
 from egocache.pipeline.sources.base import Reading
 from egocache.pipeline.sources.ego4d import download, prepared, social_test
 from egocache.support.errors import InputError
@@ -12,14 +10,15 @@ from egocache.support.terminal import log
 
 NOTICE_FILE = "NOTICE.txt"
 _LONGEST_NOTICE = 300
-_SOURCES = (download, social_test, prepared, tables)
 
 
 def read_datasets(path: Path) -> list[Reading]:
     """There may be none, or two, as a download can hold both the annotations and the test set."""
+    from egocache.pipeline.sources import tables  # imports PyAV and pandas, which are slow to load
+
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
-    readings = [source.read(path) for source in _SOURCES if source.recognises(path)]
+    readings = [source.read(path) for source in (download, social_test, prepared, tables) if source.recognises(path)]
     if archives := social_test.packed_archives(path):
         if not readings:
             raise InputError(social_test.unpacking_advice(archives))
@@ -31,9 +30,11 @@ def read_datasets(path: Path) -> list[Reading]:
 
 def read_plain_videos(path: Path, box_only: bool, rotation_deg: int, needs_speakers: bool) -> Reading:
     """For a path that holds no dataset."""
-    dropped = Counter[str]()
-    if files := videos.find(path, dropped):
-        return Reading(path, [videos.read(file, box_only) for file in files], +dropped)
+    from egocache.pipeline.sources import videos
+
+    options = {"box_only": box_only, "needs_speakers": needs_speakers}
+    if reading := videos.read_videos(path, rotation_deg=rotation_deg, **options):
+        return reading
     raise InputError(
         f"{path} is neither an Ego4D download (v2/annotations/av_train.json), a folder of tables (clips.csv and "
         "utterances.csv), nor a video (.mp4, .mov, .mkv and others) or a folder of them. See docs/datasets.md."

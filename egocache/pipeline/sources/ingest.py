@@ -42,7 +42,7 @@ class IngestReport:
         if self.dropped:
             lines.append("Dropped or changed:")
         for reason, count in self.dropped.items():
-            files = f": {', '.join(self.left_out[reason])}" if reason in self.left_out else ""
+            files = f": {some(self.left_out[reason], shown=100)}" if reason in self.left_out else ""
             lines.append(f"{count:>9,} {reason}{files}")
         return "\n".join(lines)
 

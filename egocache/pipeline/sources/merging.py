@@ -16,7 +16,6 @@ from egocache.cache_schema.coverage import entry_path
 from egocache.cache_schema.leaks import folded
 from egocache.cache_schema.store import Store
 from egocache.pipeline.sources.records import Record
-from egocache.pipeline.sources.videos import free_id
 from egocache.support.errors import DamagedError, InputError
 from egocache.support.terminal import log
 
@@ -49,6 +48,8 @@ def merge_videos(
     store: Store, catalog: Catalog, new: Iterable[Record], keeps_rotation: bool, dropped: Counter[str]
 ) -> dict[str, str]:
     """Each file keeps the clip that it has, even after a move. Returns the clips' ids, by path."""
+    from egocache.pipeline.sources.videos import free_id  # imports PyAV
+
     at_path = whole_files(catalog)
     plain = [clip for clip in catalog.clips.values() if clip.is_plain_video]
     lost = {(c.facets["media"], c.facets["framing"]): c for c in plain if not Path(c.source).exists()}

@@ -46,7 +46,7 @@ def watch_every_dataset(cache: Reader) -> None:
 
 def _compare(cache: Reader, root: Path) -> WatchedFiles | None:
     """The dataset's files as they are. If the catalog differs from them, the likely ones count as changed."""
-    from egocache.pipeline.sources.finding import read_datasets  # imports pandas
+    from egocache.pipeline.sources.finding import read_datasets  # most caches never need the sources
 
     reading = next((reading for reading in read_datasets(root) if reading.root == root), None)
     if reading is None:

@@ -1,8 +1,11 @@
+import shlex
 import shutil
+import subprocess
 
+import numpy as np
 import pytest
 from ego4d_files import clip, media_path, talk, write_download
-from support import CHEAP, SHARED, Dataset, needs_shared, snapshot, write_random_video
+from support import CHEAP, SHARED, Dataset, needs_shared, snapshot, write_random_video, write_video
 
 import egocache
 from egocache.support.errors import InputError
@@ -93,3 +96,54 @@ def test_a_moved_dataset_leaves_no_clips_behind(cache, dataset, tmp_path):
 def test_tables_copied_without_their_videos_keep_their_features(cache, dataset, tmp_path):
     copy = shutil.copytree(dataset.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("*.mp4"))
     assert egocache.extract(copy, stages=CHEAP).reused == 9
+
+
+@pytest.mark.parametrize("replace", [False, True])
+def test_clips_deleted_from_a_copy_leave_the_catalog(dataset, tmp_path, replace):
+    egocache.ingest(original := dataset.folder)
+    dataset.folder = shutil.copytree(original, tmp_path / "copy")
+    for table in dataset.clips, dataset.utterances, dataset.boxes:
+        table[:] = [row for row in table if row["clip"] == "clip1"]
+    assert "clip0, clip2" in egocache.ingest(dataset.save(), replace=replace).describe()
+    assert clips_in_cache() == ["clip1"]
+    egocache.ingest(original)
+    assert clips_in_cache() == ["clip0", "clip1", "clip2"]
+
+
+def test_datasets_that_share_one_clip_keep_their_others(dataset, tmp_path):
+    other = Dataset(tmp_path / "other", clip_count=1)
+    for name in "xy":
+        other.add_clip(name)
+    egocache.ingest(dataset.folder)
+    assert egocache.ingest(other.save()).removed == []
+    assert clips_in_cache() == ["clip0", "clip1", "clip2", "x", "y"]
+
+
+@pytest.mark.parametrize("kind", ["gztar", "zip"])
+def test_a_packed_test_set_is_named_with_a_command_that_unpacks_it(download, tmp_path, caplog, kind):
+    if kind == "zip" and not shutil.which("unzip"):
+        pytest.skip("needs unzip")
+    (folder := download / "v1/social_test").mkdir(parents=True)
+    sound = tmp_path / "packing/final_test_data" / ("a" * 32) / "audio/aud.wav"
+    write_video(sound, [], [(0, np.zeros(1600))], rate_hz=16000)
+    archive = shutil.make_archive(folder / "part 1", kind, tmp_path / "packing")
+    assert archive in egocache.ingest(download).describe()
+    for path in folder, archive:
+        with pytest.raises(InputError, match="still packed"):
+            egocache.ingest(path)
+    (advice,) = [message for message in caplog.messages if "still packed" in message]
+    subprocess.run(shlex.split(advice.partition("ingest again: ")[2]), check=True, capture_output=True)
+    assert egocache.ingest(download).left_out == {}
+    assert egocache.open().clip("a" * 32).split == "test"
+
+
+def test_a_rotation_lasts_and_makes_only_pictures_stale(tmp_path):
+    video = write_random_video(tmp_path / "a.mp4", seed=0, seconds=1)
+    egocache.ingest(video)
+    upright = egocache.open().clip("a.mp4").facets
+    assert egocache.open().store.state().format == 1
+    egocache.ingest(video, rotate=90)
+    egocache.ingest(video)
+    turned = egocache.open().clip("a.mp4").facets
+    assert (turned.keys() - upright.keys(), upright.items() <= turned.items()) == ({"picture"}, True)
+    assert egocache.open().store.state().format == 2

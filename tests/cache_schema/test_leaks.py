@@ -1,0 +1,81 @@
+"""The guard that keeps training data out of what is scored."""
+
+from pathlib import Path
+
+import msgspec
+import pytest
+from support import write_tables
+
+import egocache
+from egocache.cache_schema.leaks import refuse_overlap, seen_in
+from egocache.support.errors import InputError
+
+TALK = [(0.31, 1.2, "shall we start", 1), (1.5, 1.93, "yes", 0), (2.2, 4.07, "the first item", 1)]
+SILENT = [(start, end, "", label) for start, end, _, label in TALK]
+REGULAR = [(second, second + 1, "", second % 2) for second in range(3)]
+
+
+def relabelled(rows):
+    return [(start, end, text, 1 - label) for start, end, text, label in rows]
+
+
+def check(train, val, group="", lacks_utterances=False):
+    """Each split is a list of clips without media, and each clip a list of utterances."""
+    clips, rows = [], []
+    for split, contents in ("train", train), ("val", val):
+        for index, content in enumerate(contents):
+            name = f"{split}{index}"
+            clips.append({"clip": name, "split": split, "group": group if split == "train" else ""})
+            fields = "start", "end", "text", "label"
+            rows += [{"clip": name, "speaker": name, **dict(zip(fields, row, strict=True))} for row in content]
+    egocache.ingest(write_tables(Path("data"), clips, rows))
+    catalog = egocache.open().catalog
+    train, val = ([clip for clip in catalog.clips.values() if clip.split == split] for split in ("train", "val"))
+    seen = seen_in(catalog, train)
+    if lacks_utterances:
+        seen = msgspec.structs.replace(seen, spans=[], utterances_without_media=[])
+    refuse_overlap(seen, catalog, val, "val")
+
+
+@pytest.mark.parametrize("lacks_utterances", [False, True])
+@pytest.mark.parametrize(("original", "copy"), [(TALK, TALK), (SILENT, SILENT), (TALK, relabelled(TALK))])
+def test_a_renamed_copy_without_media_is_refused(original, copy, lacks_utterances):
+    with pytest.raises(InputError, match=r"val0 \(the same utterances\)"):
+        check([original, REGULAR], [copy], lacks_utterances=lacks_utterances)
+
+
+@pytest.mark.parametrize("group", ["meeting", ""])
+def test_a_copy_of_one_view_of_a_meeting_is_refused(group):
+    with pytest.raises(InputError, match="the same utterances"):
+        check([TALK, relabelled(TALK)], [TALK], group)
+
+
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [
+        ([TALK], [[(start, end, f"other {text}", label) for start, end, text, label in TALK]]),
+        ([SILENT], [relabelled(SILENT)]),
+        ([REGULAR], [REGULAR]),
+        ([TALK, TALK], [TALK]),
+    ],
+    ids=["other words", "other labels", "too plain to tell", "a script that every group follows"],
+)
+def test_clips_that_only_share_times_pass(train, val):
+    check(train, val)
+
+
+def test_groups_of_two_datasets_may_not_differ_only_in_case(tmp_path):
+    def tables(name, group):
+        spoken = [{"clip": name, "speaker": "a", "start": 0, "end": 1}]
+        return write_tables(tmp_path / name, [{"clip": name, "group": group}], spoken)
+
+    egocache.ingest(tables("one", "g0"))
+    with pytest.raises(InputError, match=r"'G0' of .*two and group 'g0' of .*one differ only in case"):
+        egocache.ingest(tables("two", "G0"))
+    catalog = egocache.open().catalog
+    assert list(catalog.clips) == ["one"]
+
+    egocache.ingest(tables("two", "G0"), cache="other")
+    other = egocache.open("other").catalog
+    with pytest.raises(InputError, match=r"two \(group G0\)"):
+        refuse_overlap(seen_in(catalog, [*catalog.clips.values()]), other, other.clips.values(), "val")
