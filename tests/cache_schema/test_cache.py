@@ -170,6 +170,15 @@ def test_format_1_opens_whole():
         np.testing.assert_allclose(scores, expected["scores"], atol=1e-4)
 
 
+def test_format_2_opens_whole():
+    """Its clip is turned, has HDR pictures, and takes its sound from a track of another file."""
+    folder = ROOT / "tests/format2/cache"
+    cache = egocache.open(folder)
+    assert (cache.store.state().format, cache.catalog.notices) == (2, ["The data is synthetic."])
+    assert egocache.verify(folder).damaged == []
+    assert [cache.read(stage, "a:a:0-1000").values.tolist() for stage in ("heard", "seen")] == [[[1, 1]], [[2, 2]]]
+
+
 def test_every_stored_default_recipe_can_still_be_made():
     """A stage's stored settings must parse to themselves, or `extract --for RUN` and `STAGE@KEY` would refuse them."""
     for name, stored in json.loads((ROOT / "tests/format1/stages.json").read_text()).items():
