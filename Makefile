@@ -24,7 +24,7 @@ docs: $(VENV)/.installed-dev
 # OpenVINO is their fastest peer. It is installed without its dependencies, one of which sends telemetry.
 bench: $(VENV)/.installed-dev
 	-$(BIN)/pip install --no-deps openvino
-	for name in extraction whisper_thinning transcript_wer backbones training commands ingest_ego4d cache_scale report_scale; do \
+	for name in extraction whisper_thinning transcript_wer backbones training commands ingest_ego4d cache_scale view_scale report_scale; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 	$(BIN)/python benchmarks/detection.py speed
