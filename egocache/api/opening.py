@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from egocache.cache_schema.cache import Cache
+from egocache.pipeline.sources.unwatched import watch_every_dataset
 from egocache.support.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,7 +22,9 @@ def cache_path(cache: Location | None) -> Path:
 
 def open(cache: Location | None = None) -> Cache:
     """Open a cache for reading. The default is `$EGOCACHE_CACHE`, else `./cache`."""
-    return Cache(cache_path(cache))
+    opened = Cache(cache_path(cache))
+    watch_every_dataset(opened)
+    return opened
 
 
 def run_and_cache(path: Location, cache: Location | None, trust_code: bool = False) -> tuple["Run", Cache]:

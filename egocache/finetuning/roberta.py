@@ -17,8 +17,7 @@ from egocache.cache_schema.recipe import Recipe
 from egocache.finetuning.classifier import Classifier
 from egocache.finetuning.learner import ClassifierLearner, Rows
 from egocache.finetuning.settings import FineTuneSettings
-from egocache.heads.training.curves import curves, require_tensorboard
-from egocache.heads.training.folder import checked_folder, locked
+from egocache.heads.training.folder import checked_folder, writing_to
 from egocache.heads.training.loop import best_record, train_to_best
 from egocache.heads.training.splits import check_seed, split_for_tuning
 from egocache.pipeline.backbones.roberta.context_tokens import ContextTokenizer
@@ -28,6 +27,7 @@ from egocache.pipeline.builtin.roberta import Roberta, RobertaSettings
 from egocache.pipeline.builtin.transcript import Transcript
 from egocache.pipeline.extraction.extract import extract
 from egocache.pipeline.extraction.graph import resolve
+from egocache.pipeline.extraction.request import Request
 from egocache.support.digests import digest_json, remembered_digest
 from egocache.support.errors import InputError, NotExtractedError
 from egocache.support.files import write_json
@@ -63,8 +63,6 @@ def finetune_roberta(
 ) -> FineTuned:
     """Val is never read. If the folder holds this same fine-tuning, it is resumed, or left alone if it has finished."""
     check_seed(seed)
-    if tensorboard:
-        require_tensorboard()
     torch_device = choose_device(device)
     out = checked_folder(folder, _PLAN, "a folder that finetune made")
     # A setting that is newer than the folder keeps the value that its training began with.
@@ -92,7 +90,7 @@ def finetune_roberta(
         "seed": seed,
         "data": digest_json([parts, training.contexts, tuning.contexts, transcript.key]),
     }
-    with locked(out), curves(out, tensorboard) as draw:
+    with writing_to(out, tensorboard) as draw:
         stored = _stored_plan(out, plan)
         history = stored["history"]
         if history and (out / "config.json").exists():
@@ -125,7 +123,7 @@ def _transcript(cache: Cache, clips: list[str], device: str) -> Recipe:
     """The cache's current transcript, or else the default one. What the train split lacks of it is extracted."""
     recipe = cache.recipe(_TRANSCRIPT) if _TRANSCRIPT in cache.current else resolve([_TRANSCRIPT], {})[0]
     if cache.gaps(recipe, clips):
-        extract(cache.store, [recipe], ["train"], device, None)
+        extract(cache.store, Request(recipes=[recipe], splits=["train"]), device)
     if gaps := cache.gaps(recipe, clips):
         raise NotExtractedError(f"{describe_gaps(recipe, gaps)} Fix those clips, or take them out of the train split.")
     return recipe

@@ -13,8 +13,6 @@ from egocache.support.registry import CODE, is_file_reference, name_of
 from egocache.support.settings import as_options, command
 from egocache.support.terminal import some
 
-EVALUATION_NOISE = "whisper-noisy-eval"
-
 
 def settings_for(cache: Reader, head: str, given: Mapping[str, object]) -> HeadSettings:
     """The settings that the user gave. Optional inputs and those with a fallback take what the cache has."""
@@ -122,12 +120,6 @@ def _check_layout(head: str, role: str, mark: Input, recipe: Recipe) -> None:
     else:
         return
     raise InputError(f"{recipe.name} cannot be the '{role}' of {head}: {problem}. Choose another with --set {role}=.")
-
-
-def is_follower(recipe: Recipe, leader: Recipe) -> bool:
-    """Whether it comes from the same backbone, as noisy features must if they are to stand in for clean ones."""
-    has_same_files = leader.files.items() <= recipe.files.items()
-    return has_same_files and leader.backbone_settings.items() <= recipe.settings.items()
 
 
 def follower_command(cache: Reader, stages: Iterable[str], leaders: Mapping[str, Recipe], *options: str) -> str:

@@ -15,7 +15,7 @@ from egocache.cache_schema.leaks import tuning_groups
 from egocache.finetuning.classifier import Classifier
 from egocache.finetuning.settings import FineTuneSettings
 from egocache.heads.scoring.metrics import mean_average_precision
-from egocache.heads.training.train import set_up
+from egocache.heads.training.setup import set_up
 from egocache.support.errors import InputError
 
 SPLITS = {"g0": "train", "g1": "train", "g2": "train", "g3": "val"}

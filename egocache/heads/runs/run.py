@@ -19,7 +19,6 @@ from egocache.support.errors import InputError
 from egocache.support.files import write_atomically, write_json
 from egocache.support.registry import CODE, is_file_reference
 from egocache.support.settings import as_options, command
-from egocache.support.trust import remember_as_trusted
 
 FORMAT = 1
 
@@ -75,7 +74,6 @@ class Run:
         self.write_missing("recipes", recipes)
         self.write_missing("seen", seen)
         if is_file_reference(config.head):
-            remember_as_trusted(code.head_files(config.head))
             code.keep(code.head_files(config.head), self.path / code.HEAD_FOLDER)
         for recipe in in_order(recipes.values()):
             if CODE in recipe.locations and not (folder := self.path / code.stage_folder(recipe)).exists():

@@ -1,12 +1,15 @@
 """The folder that training writes to. It must be new, empty or training's own, and has one writer at a time."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import Timeout
 
+from egocache.heads.training.checkpoint import Record
 from egocache.support.errors import InputError
 from egocache.support.files import remove_abandoned
 from egocache.support.locks import file_lock
@@ -24,7 +27,10 @@ def checked_folder(out: str | os.PathLike[str], marker: str, kind: str) -> Path:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def writing_to(folder: Path, tensorboard: bool) -> Iterator[Callable[[list[Record]], None]]:
+    """Locks the folder. Yields a function that takes the history so far, and draws it for TensorBoard if wanted."""
+    if tensorboard and not find_spec("tensorboard"):
+        raise InputError("--tensorboard needs TensorBoard. Install it with: pip install 'egocache[tensorboard]'")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = file_lock(folder / ".lock").acquire(blocking=False)
@@ -34,4 +40,14 @@ def locked(folder: Path) -> Iterator[None]:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
     with lock:
         remove_abandoned(folder)  # such as a checkpoint that a kill cut short
-        yield
+        yield partial(_draw, folder / "tensorboard") if tensorboard else lambda history: None
+
+
+def _draw(folder: Path, history: list[Record]) -> None:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(folder, purge_step=1) as writer:  # these curves replace the shorter ones that were drawn before
+        for step, record in enumerate(history, start=1):
+            for name, value in record.items():
+                if value is not None:
+                    writer.add_scalar(name, value, step)

@@ -9,22 +9,19 @@ import torch
 
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.dataset import select
-from egocache.cache_schema.upkeep.garbage import protect
+from egocache.cache_schema.upkeep.protection import protect
 from egocache.heads.head import HEADS, dataset_for
 from egocache.heads.inputs import silent_wearer_warning
 from egocache.heads.runs.run import Config, Folds, Run
 from egocache.heads.runs.scorer import Scorer
 from egocache.heads.training.checkpoint import Record
-from egocache.heads.training.curves import curves, require_tensorboard
 from egocache.heads.training.fitting import fit
-from egocache.heads.training.folder import checked_folder, locked
+from egocache.heads.training.folder import checked_folder, writing_to
 from egocache.heads.training.setup import Setup, set_up, set_up_folds
 from egocache.support.errors import InputError
 from egocache.support.hardware import choose_device
 from egocache.support.registry import name_of
 from egocache.support.terminal import log
-
-__all__ = ["set_up", "train"]
 
 
 def train(
@@ -43,8 +40,6 @@ def train(
     With `folds`, a further run is trained without each fold of the train split, and scores that fold.
     """
     torch_device = choose_device(device)
-    if tensorboard:
-        require_tensorboard()
     run = None if out is None else Run(checked_folder(out, "config.json", "a run"))
     setup = set_up(head, cache, given, seed, skip_incomplete, run)
     fold_setups = set_up_folds(setup, folds) if folds else []
@@ -70,34 +65,33 @@ def train(
 
 def _train_into(run: Run, cache: Cache, setup: Setup, device: torch.device, tensorboard: bool) -> None:
     config = setup.config
-    with locked(run.path):
+    with writing_to(run.path, tensorboard) as draw:
+
+        def on_epoch(history: list[Record]) -> None:
+            run.append_epochs(history)
+            draw(history)
+
         if run.exists:
             _refuse_another_run(run, config)
-        with curves(run.path, tensorboard) as draw:
-
-            def on_epoch(history: list[Record]) -> None:
-                run.append_epochs(history)
-                draw(history)
-
-            if run.exists and run.weights.exists():
-                log.info("%s has already finished training", run.path)
-                draw(run.epochs)
-                return
-            run.start(config, setup.recipes, setup.seen)
-            protect(cache, run.path, list(setup.recipes.values()))
-            counts = len(setup.training), len(setup.tuning)
-            log.info("Training %s on %d utterances, tuning on %d, into %s", name_of(config.head), *counts, run.path)
-            torch.manual_seed(config.seed)
-            scorer = Scorer(config.head, config.settings, setup.recipes).to(device)
-            fit(scorer, setup.training, setup.tuning, run, config.seed, on_epoch)
+        if run.weights.exists():
+            log.info("%s has already finished training", run.path)
+            draw(run.epochs)
+            return
+        run.start(config, setup.recipes, setup.seen)
+        protect(cache, run.path, list(setup.recipes.values()))
+        counts = len(setup.training), len(setup.tuning)
+        log.info("Training %s on %d utterances, tuning on %d, into %s", name_of(config.head), *counts, run.path)
+        torch.manual_seed(config.seed)
+        scorer = Scorer(config.head, config.settings, setup.recipes).to(device)
+        fit(scorer, setup.training, setup.tuning, run, config.seed, on_epoch)
 
 
 def _score_fold(run: Run, setup: Setup, device: torch.device) -> dict[str, float]:
     """The probability of each labelled utterance in the groups that the run was trained without."""
     scorer, cache = run.load().to(device), setup.training.cache
     examples = select(cache, "train", labelled=True, unknown_speakers=True)
-    left_out = {*setup.training.skipped_clips}
-    examples = [e for e in examples if cache.clip(e.clip).group in setup.fold and e.clip not in left_out]
+    examples = [e for e in examples if cache.clip(e.clip).group in setup.fold]
+    examples = [e for e in examples if e.clip not in setup.training.skipped_clips]
     if not examples:
         return {}
     data = dataset_for(scorer.head.settings, cache, run.scoring_recipes, examples, setup.config.skip_incomplete)
@@ -107,9 +101,10 @@ def _score_fold(run: Run, setup: Setup, device: torch.device) -> dict[str, float
 
 def _describe_data(setup: Setup) -> None:
     training, tuning = setup.training, setup.tuning
+    whole = training.subset([*training.examples, *tuning.examples])
     for sentence in setup.config.stand_ins.values():
         log.warning("%s", sentence)
-    if warning := silent_wearer_warning(setup.settings, training.subset([*training.examples, *tuning.examples])):
+    if warning := silent_wearer_warning(setup.settings, whole):
         log.warning("%s", warning)
     if not len(tuning):
         log.warning("No group can be held out for tuning: the last epoch is kept, and calibrated on train.")
@@ -117,8 +112,10 @@ def _describe_data(setup: Setup) -> None:
         log.warning("The groups held out for tuning have one label only, so the scores will be poorly calibrated.")
     if training.turns:
         log.info("Input turns is who spoke when, from the catalog")
+    if setup.settings.reads_word_cues():
+        log.info("Input words is a few cues from the dataset's text, where it has any")
     for role, recipe in training.recipes.items():
-        missing = training.missing_shares(role).mean()
+        missing = whole.missing_shares(role).mean()
         say = log.warning if missing > 0.9 else log.info
         say("Input %s is %s; %.0f%% of it is masked", role, recipe.name, 100 * missing)
 

@@ -12,6 +12,7 @@ from learnable import interrupt_in_round
 from support import CHEAP, CHEAP_INPUTS, TINY_WHISPER, run_cli, run_json
 
 import egocache
+from egocache.cache_schema.leaks import tuning_groups
 from egocache.heads.batching import bucket
 from egocache.heads.runs.run import Run
 from egocache.heads.runs.scorer import fit_platt
@@ -62,6 +63,18 @@ def test_a_run_folder_is_whole(learnable):
     assert json.loads((run / "config.json").read_text())["settings"]["focal_alpha"] == 0.25
     assert Run(run).recipes["lips"].key == egocache.open().recipe("colour").key
     assert [json.loads(line)["epoch"] for line in (run / "metrics.jsonl").read_text().splitlines()] == [1, 2, 3]
+
+
+def test_the_masked_share_counts_the_tuning_split_too(learnable, tmp_path, caplog):
+    tuning = min(tuning_groups(egocache.open().catalog))
+
+    def hide_its_faces(tables):
+        tables["boxes"] = tables["boxes"][tables["boxes"]["clip"] != tuning]
+
+    egocache.extract(copy_of_tables(tmp_path, hide_its_faces), stages=CHEAP)
+    with caplog.at_level("INFO", "egocache"):
+        train(epochs=1)
+    assert f"{(12 + 6) / 84:.0%} of it is masked" in caplog.text  # a whole clip, and the others' last utterances
 
 
 def test_a_seed_reproduces_a_run(learnable):
