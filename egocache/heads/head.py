@@ -14,6 +14,7 @@ from egocache.cache_schema.reader import Reader
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.views import View
 from egocache.heads.layers import Standardise, masked_mean
+from egocache.heads.word_cues import WithWordCues
 from egocache.support.errors import InputError
 from egocache.support.markers import Earlier
 from egocache.support.registry import Registry
@@ -53,7 +54,8 @@ WeightDecay = Annotated[float, Field(ge=0, description="AdamW's weight decay")]
 class HeadSettings(Settings):
     """The settings that every head has. Subclass it to add inputs and settings.
 
-    Write, if the head needs them: `view`, `turn_count`, `inputs` and `presets`. Leave the class methods alone.
+    Write, if the head needs them: `view`, `turn_count`, `reads_word_cues`, `inputs` and `presets`.
+    Leave the class methods alone.
     """
 
     presets: ClassVar[Mapping[str, Mapping[str, object]]] = {}
@@ -103,6 +105,10 @@ class HeadSettings(Settings):
     def turn_count(self) -> int:
         """Above 0, `batch["turns"]` has the times and speakers of up to this many of the latest utterances."""
         return 0
+
+    def reads_word_cues(self) -> bool:
+        """If true, `batch["words"]` has a few cues from the dataset's text of each utterance."""
+        return False
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -189,7 +195,8 @@ def dataset_for(
 ) -> UtteranceDataset:
     """The examples, read as a head with these settings asks. `fix` is the command to suggest for missing features."""
     views = {role: settings.view(role) for role in recipes}
-    return UtteranceDataset(cache, recipes, examples, skip_incomplete, fix, views, settings.turn_count())
+    kind = WithWordCues if settings.reads_word_cues() else UtteranceDataset
+    return kind(cache, recipes, examples, skip_incomplete, fix, views, settings.turn_count())
 
 
 HEADS = Registry("head", "egocache.heads.builtin", Head)  # type: ignore[type-abstract]

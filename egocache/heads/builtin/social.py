@@ -19,6 +19,8 @@ from egocache.cache_schema.views import View
 from egocache.heads.head import BatchSize, FinalEpochs, Head, HeadSettings, Input, LearningRate, Patience, WeightDecay
 from egocache.heads.layers import Standardise, masked_mean
 from egocache.heads.turn_taking import MEASURES, TurnTaking
+from egocache.heads.word_cues import CUE_COUNT, WORDS
+from egocache.support.markers import Earlier
 
 _EMBEDDINGS = "text", "audio", "lips"  # wide, and averaged over the utterance
 _SIGNALS = "pose", "gaze"  # a few numbers for each frame, whose course matters
@@ -33,6 +35,7 @@ class SocialSettings(HeadSettings):
     pose: Annotated[str | None, Input(optional=True, alternatives=("sixdrepnet",))] = "landmark-pose"
     gaze: Annotated[str | None, Input(optional=True, alternatives=("gaze",))] = None
     turns: int = Field(96, ge=1, le=1024, description="Utterances of history to read. 1 is the utterance alone")
+    words: Annotated[bool, Earlier(False)] = Field(True, description="Read a few cues from the dataset's own text")
     width: int = Field(32, ge=1, description="Width of the hidden layers")
     members: int = Field(5, ge=1, le=64, description="Networks that train side by side, and are averaged")
     dropout: float = Field(0.2, ge=0, lt=1, description="Dropout in the hidden layers")
@@ -52,6 +55,9 @@ class SocialSettings(HeadSettings):
 
     def turn_count(self) -> int:
         return self.turns
+
+    def reads_word_cues(self) -> bool:
+        return self.words
 
 
 class Members(nn.Module):
@@ -81,7 +87,9 @@ class Social(Head):
         sizes = {role: size if role in _EMBEDDINGS else _summary_size(size) for role, size in widths.items()}
         self.standardise = nn.ModuleDict({role: Standardise(role, size) for role, size in widths.items()})
         self.streams = nn.ModuleDict({role: Members(count, size, width) for role, size in sizes.items()})
-        self.utterance = Members(count, 4 + MEASURES, width)
+        self.utterance = Members(count, 4 + MEASURES + (CUE_COUNT + 1 if settings.words else 0), width)
+        # The words' weights start at zero, so a head that trained without any text ignores text when it meets some.
+        nn.init.zeros_(self.utterance.weight[:, 4 + MEASURES :])
         self.person = network(MEASURES, width)
         self.choice = network(2 * width, 1)
         self.kind = network(2 * width, 3)  # everyone, nobody, and what the streams say of the wearer alone
@@ -99,7 +107,8 @@ class Social(Head):
     def _logits(self, batch: Batch) -> Tensor:
         """[member, batch]."""
         taking = TurnTaking.of(batch[TURNS])
-        state = self.utterance(torch.cat([taking.utterance, taking.people[:, 0]], dim=1)[None])
+        words = [self._words(batch[WORDS])] if self.settings.words else []
+        state = self.utterance(torch.cat([taking.utterance, taking.people[:, 0], *words], dim=1)[None])
         for role in self.streams:
             if role in batch.streams:
                 state = state + self._evidence(role, batch[role])
@@ -112,6 +121,13 @@ class Social(Head):
         everyone, nobody, wearer = self.kind(torch.cat([state, company], dim=2)).unbind(dim=2)
         others = torch.cat([nobody[..., None], choices.where(is_there, -torch.inf)[..., 1:]], dim=2)
         return torch.logaddexp(everyone, choices[..., 0] + wearer) - others.logsumexp(dim=2)
+
+    def _words(self, words: Stream) -> Tensor:
+        """The cues, and whether there is any text: [batch, cues + 1]. Training withholds them as it does a stream."""
+        is_given = words.present
+        if self.training:
+            is_given = is_given & (torch.rand_like(words.values[..., 0]) >= self.settings.modality_dropout)
+        return nn.functional.pad(words.values[:, 0], (0, 1), value=1) * is_given
 
     def _evidence(self, role: str, stream: Stream) -> Tensor:
         """[member, batch, width]; zero where the stream is missing, or is withheld in training."""

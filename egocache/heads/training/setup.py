@@ -101,6 +101,7 @@ def _with_data(config: Config, settings: HeadSettings, data: UtteranceDataset, f
 
     entries = [recipe.entry_key(clip.facets) for recipe in recipes.values() for clip in clips]
     context = [(clip.annotations["spans"], clip.wearer) for clip in clips] if data.turns else []
+    context += [(clip.annotations["text"], "") for clip in clips] if settings.reads_word_cues() else []
     config = msgspec.structs.replace(
         config,
         data=digest_json([training.examples, tuning.examples, entries, context]),

@@ -1,8 +1,10 @@
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import fabricated
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from support import ROOT, write_tables
@@ -16,7 +18,7 @@ from egocache.heads.batching import in_memory
 from egocache.heads.builtin.social import Social
 from egocache.heads.runs.run import Run
 from egocache.heads.training.overconfidence import swap_shares
-from egocache.heads.training.train import set_up
+from egocache.heads.training.setup import set_up
 from egocache.heads.turn_taking import TurnTaking
 from egocache.support.errors import InputError
 
@@ -67,6 +69,16 @@ def test_it_takes_the_streams_that_a_cache_has_and_can_do_without_them(learnable
     assert 65 < egocache.evaluate("run", without=["gaze"]).map < val.map
     with pytest.raises(InputError, match="can do without are: audio, gaze"):
         egocache.evaluate("run", without=["text"])
+
+
+def test_it_learns_from_words_with_no_backbone(answers):
+    table = pd.read_csv(Path(egocache.open().clip("c0").source, "utterances.csv"), dtype=str, keep_default_na=False)
+    table["label"] = np.where(table.label == "", "", np.random.default_rng(0).choice(["0", "1"], len(table)))
+    table["text"] = np.where(table.label == "1", "Is it?", "It is.")
+    clips = [{"clip": clip.id, "split": clip.split, "wearer": "w"} for clip in egocache.open().catalog.clips.values()]
+    egocache.ingest(write_tables(Path("asked").absolute(), clips, table.to_dict("records")), cache="other")
+    assert egocache.train_head("social", settings=QUICK, cache="other").val.map > 99
+    assert egocache.train_head("social", settings=QUICK | {"words": False}, cache="other").val.map < 70
 
 
 def test_it_says_when_clips_have_no_turn_by_the_wearer(answers, tmp_path, caplog):

@@ -11,7 +11,7 @@ import torch
 import egocache
 from egocache.heads.head import HEADS
 from egocache.heads.runs.scorer import Scorer
-from egocache.heads.training.train import set_up
+from egocache.heads.training.setup import set_up
 
 # By head and version. Add a line for a new version, and never edit one.
 LOGITS = json.loads(Path(__file__).with_name("versions.json").read_text())
@@ -26,6 +26,7 @@ def cache(tmp_path_factory):
 def logits_of(head, cache):
     """With weights that depend on their names alone, and not on the order in which layers are made."""
     setup = set_up(head, cache, {}, 0, False)
+    # As in a run that is older than this setting.
     released = {name: value for name, value in setup.config.settings.items() if name != "words"}
     scorer = Scorer(head, released, setup.recipes)
     with torch.no_grad():
