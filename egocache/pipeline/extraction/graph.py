@@ -5,8 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from egocache.cache_schema.recipe import IMPORTED as IMPORTED
-from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.recipe import IMPORTED, Recipe
 from egocache.pipeline.extraction.declarations import check_attributes, check_file_settings, check_recipe
 from egocache.pipeline.extraction.defaults import anchored, kept_values, recipe_settings, restored_settings
 from egocache.pipeline.stage import Stage

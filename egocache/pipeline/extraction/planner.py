@@ -35,8 +35,10 @@ class Planner:
         self._clip_ids = _select(catalog, request)
         resolution = Resolution(store, request, has_media=any(clip.media for clip in catalog.clips.values()))
         self._lacking = resolution.lacking
-        self.features = in_order(recipe for recipe in resolution.recipes if not recipe.traits.detects)
         self._scored = in_order(recipe for recipe in resolution.for_every_split if not recipe.traits.detects)
+        self.features = self._scored
+        if any(catalog.clips[clip].split == "train" for clip in self._clip_ids):
+            self.features = in_order(recipe for recipe in resolution.recipes if not recipe.traits.detects)
 
         wanted = facets_to_detect(resolution.recipes)
         if request.needs_utterances:

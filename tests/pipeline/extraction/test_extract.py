@@ -29,10 +29,14 @@ def test_a_second_run_computes_nothing_and_loads_no_model(dataset):
 
 
 def test_each_stream_is_decoded_once_for_all_stages(dataset, monkeypatch):
+    egocache.extract(
+        dataset.folder, stages=CHEAP, cache="other"
+    )  # a new file is also looked into once, to know its kind
+    egocache.ingest(dataset.folder)
     opened, real_open = [], av.open
     monkeypatch.setattr(av, "open", lambda path, **options: opened.append(path.name) or real_open(path, **options))
-    egocache.extract(dataset.folder, stages=[*CHEAP, "landmark-pose"])
-    assert opened == [f"{clip}.mp4" for clip in range(3) for _ in ("sound", "picture", "the header's pixel shape")]
+    egocache.extract(stages=[*CHEAP, "landmark-pose"])
+    assert opened == [f"{clip}.mp4" for clip in range(3) for _ in ("sound", "picture")]
 
 
 def test_a_cached_upstream_gives_what_a_fresh_one_does(cache, dataset):
@@ -295,5 +299,5 @@ def test_a_recipe_follows_its_moved_weights(dataset, tmp_path):
 
 def test_boxes_that_match_no_speaker_are_pointed_out(dataset):
     for box in dataset.boxes:
-        box["person"] = "A"
+        box["person"] = "other"
     assert "same ids" in egocache.extract(dataset.save(), stages=CHEAP).warnings[0]

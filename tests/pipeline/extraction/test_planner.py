@@ -127,6 +127,9 @@ def test_an_input_for_training_is_computed_for_the_train_split_alone(data):
     data.add_clip()
     data.clips[1]["split"] = "val"
     settings = {"audio": LOUDNESS, "noisy_audio": COLOUR, "visual": False}
+    assert stages_of(
+        egocache.extract(data.save(), needed_by="egoadapt", settings=settings, splits=["val"], cache="val")
+    ) == {"loudness"}
     assert egocache.dry_run(data.save(), needed_by="egoadapt", settings=settings).to_compute == 3
     assert egocache.extract(data.folder, needed_by="egoadapt", settings=settings).computed == 3
     assert egocache.extract(stages=[COLOUR]).computed == 1
