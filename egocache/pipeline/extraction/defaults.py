@@ -21,21 +21,10 @@ def stored_recipes(store: Store) -> list[Recipe]:
     )
 
 
-def current_recipes(store: Store) -> list[Recipe]:
-    """Those that can be read."""
-    current = store.state().current
-    return [recipe for recipe in store.recipes() if current.get(recipe.stage) == recipe.key]
-
-
 def recipe_settings(settings: Settings) -> dict[str, object]:
     """The settings as a recipe has them: without those that are at their `Earlier` value."""
     earlier = Earlier.values_in(type(settings)).items()
     return {key: value for key, value in settings.model_dump(mode="json").items() if (key, value) not in earlier}
-
-
-def restored_settings(recipe: Recipe, kind: type[Settings]) -> dict[str, object]:
-    """The inverse of `recipe_settings`."""
-    return Earlier.values_in(kind) | recipe.settings
 
 
 def kept_values(settings: Settings, given: Mapping[str, object], stored: Sequence[Recipe]) -> dict[str, object]:
@@ -49,7 +38,7 @@ def kept_values(settings: Settings, given: Mapping[str, object], stored: Sequenc
     more_exact = [*Exact.values_in(kind).items(), *InFloat32.values_in(kind).items()]
 
     def differences(recipe: Recipe) -> dict[str, object]:
-        values = (restored_settings(recipe, kind) | recipe.locations).items()
+        values = (Earlier.values_in(kind) | recipe.settings | recipe.locations).items()
         asked = wanted | {key: anchored(wanted.get(key)) for key in recipe.locations}
         return {key: value for key, value in values if key in wanted and value != asked[key]}
 

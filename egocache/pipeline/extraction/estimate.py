@@ -1,8 +1,8 @@
 """What an extraction would cost. Time is measured here, by extracting a sample into a scratch cache."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
@@ -28,6 +28,8 @@ from egocache.support.terminal import duration, log, some, table
 _SAMPLE_CLIPS = 3
 _SAMPLE_SPEECH_S = 8
 _SAMPLE_S = 10  # of a clip that awaits detection
+
+_Timings = dict[str, list[tuple[float, float]]]  # by recipe key: the seconds that each sample took, and its work
 
 
 @dataclass(frozen=True)
@@ -98,31 +100,24 @@ def _try_detection(
 
     log.info("Faces and speech are yet to be detected, so this is judged by the first %d s of a few clips.", _SAMPLE_S)
     worker, trial = Worker(device), Catalog()
-    spent_s: dict[str, float] = defaultdict(float)
-    tried_s: dict[str, float] = defaultdict(float)
+    timings: _Timings = defaultdict(list)
     for job in _spread(plan.jobs):
         if len(trial.clips) == _SAMPLE_CLIPS:
             break
         assert job.clip.media
         clip = msgspec.structs.replace(job.clip, media=msgspec.structs.replace(job.clip.media, duration_s=_SAMPLE_S))
         utterances = [u for u in job.utterances if u.span.start_ms < 1000 * _SAMPLE_S]
-        outcomes = run_job(scratch, worker, Job(clip, utterances, in_order(finders[clip.id].values())), lambda _: None)
+        recipes = {recipe.stage: recipe for recipe in in_order(finders[clip.id].values())}
+        outcomes = run_job(scratch, worker, Job(clip, utterances, list(recipes.values())), lambda _: None)
         if failure := next((outcome for outcome in outcomes if outcome.result == "failed"), None):
             log.warning("%s would fail on clip %s: %s", failure.stage, clip.id, failure.cause)
             continue
         for outcome in outcomes:
-            spent_s[outcome.stage] += outcome.seconds
-            tried_s[outcome.stage] += min(job.length_s, _SAMPLE_S)
+            timings[recipes[outcome.stage].key].append((outcome.seconds, min(job.length_s, _SAMPLE_S)))
         trial.put(clip, utterances)
         adopt(trial, clip, finders[clip.id], scratch, scratch, workspace)
 
-    estimates = []
-    for recipe in plan.recipes:
-        jobs = [job for job in plan.jobs if recipe in job.recipes]
-        seconds = sum(job.length_s for job in jobs) * spent_s[recipe.stage] / (tried_s[recipe.stage] or 1)
-        size_bytes = sum(job.size_bytes(recipe) for job in jobs)
-        estimates.append(StageEstimate(recipe.name, [job.clip.id for job in jobs], seconds, size_bytes))
-    return estimates, trial
+    return _scaled(plan, timings, lambda job, _: job.length_s, {}), trial
 
 
 def _try_features(
@@ -149,13 +144,12 @@ def _try_features(
     for recipe in recipes:
         scratch.add_recipe(recipe)
 
-    sampled_s, sampled_work = Counter[str](), Counter[str]()
-    tried_clips = Counter[str]()
+    timings: _Timings = defaultdict(list)
     for job in _spread(plan.jobs):
         busy = [recipe for recipe in job.recipes if work[job.clip.id, recipe.key]]
-        if all(tried_clips[recipe.key] >= _SAMPLE_CLIPS for recipe in busy):
+        if all(len(timings[recipe.key]) >= _SAMPLE_CLIPS for recipe in busy):
             continue
-        if cold := [recipe for recipe in busy if not tried_clips[recipe.key]]:
+        if cold := [recipe for recipe in busy if not timings[recipe.key]]:
             # A first call may load a model or set up kernels. That happens once, so it must not be scaled.
             with scratch_copy(scratch) as discarded:
                 first_calls = run_job(discarded, worker, _sample(job, cold, stages, scratch, 0), lambda _: None)
@@ -166,18 +160,24 @@ def _try_features(
             if outcomes[recipe.stage].result == "failed":
                 log.warning("%s would fail on clip %s: %s", recipe.stage, job.clip.id, outcomes[recipe.stage].cause)
             elif outcomes[recipe.stage].result == "computed":
-                tried_clips[recipe.key] += 1
-                sampled_s[recipe.key] += outcomes[recipe.stage].seconds  # type: ignore[assignment]
-                sampled_work[recipe.key] += _work(stages[recipe.key], recipe, sample, scratch)
+                sampled_work = _work(stages[recipe.key], recipe, sample, scratch)
+                timings[recipe.key].append((outcomes[recipe.stage].seconds, sampled_work))
 
+    return loading_s, _scaled(plan, timings, lambda job, recipe: work[job.clip.id, recipe.key], scales)
+
+
+def _scaled(
+    plan: Plan, timings: _Timings, work_of: Callable[[Job, Recipe], float], scales: Mapping[str, float]
+) -> list[StageEstimate]:
+    """From the samples to the whole plan. A clip's stand-in counts `scales` times."""
     estimates = []
     for recipe in plan.recipes:
-        jobs = [job for job in plan.jobs if recipe in job.recipes]
-        total_work = sum(work[job.clip.id, recipe.key] * scales.get(job.clip.id, 1) for job in jobs)
-        seconds = total_work * sampled_s[recipe.key] / max(sampled_work[recipe.key], 1)
-        size_bytes = sum(int(job.size_bytes(recipe) * max(scales.get(job.clip.id, 1), 1)) for job in jobs)
-        estimates.append(StageEstimate(recipe.name, [job.clip.id for job in jobs], seconds, size_bytes))
-    return loading_s, estimates
+        jobs = [(job, scales.get(job.clip.id, 1)) for job in plan.jobs if recipe in job.recipes]
+        pace_s = sum(seconds for seconds, _ in timings[recipe.key]) / (sum(w for _, w in timings[recipe.key]) or 1)
+        seconds = pace_s * sum(work_of(job, recipe) * scale for job, scale in jobs)
+        size_bytes = sum(int(job.size_bytes(recipe) * max(scale, 1)) for job, scale in jobs)
+        estimates.append(StageEstimate(recipe.name, [job.clip.id for job, _ in jobs], seconds, size_bytes))
+    return estimates
 
 
 def _work(stage: Stage, recipe: Recipe, job: Job, store: Store) -> int:

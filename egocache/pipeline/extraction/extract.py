@@ -13,7 +13,7 @@ from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.store import Store
 from egocache.pipeline.extraction.adoption import fresh_catalog
-from egocache.pipeline.extraction.defaults import current_recipes
+from egocache.pipeline.extraction.defaults import stored_recipes
 from egocache.pipeline.extraction.engines import in_process, on_cluster
 from egocache.pipeline.extraction.job import Job, Outcome
 from egocache.pipeline.extraction.plan import Plan
@@ -85,7 +85,8 @@ def extract(store: Store, request: Request, device: str, cluster: Cluster | None
 
 def _choose(store: Store, recipes: Sequence[Recipe]) -> None:
     """Make these the current recipes. A detector replaces any other of its kind, and never hides a user's features."""
-    current = {recipe.stage: recipe for recipe in current_recipes(store)}
+    keys = set(store.state().current.values())
+    current = {recipe.stage: recipe for recipe in stored_recipes(store) if recipe.key in keys}
     features = {name for name, recipe in current.items() if not recipe.is_detection}
     recipes = [recipe for recipe in recipes if not (recipe.is_detection and recipe.stage in features)]
     detected = {recipe.traits.detects for recipe in recipes} - {None}
@@ -117,14 +118,15 @@ def _run(
         for text in _warnings(finished):
             log.warning("%s", text)
     if not is_chosen:
-        current, failed = store.state().current, {outcome.stage for outcome in outcomes if outcome.result == "failed"}
-        clips = catalog.clips.values()
-        hiding = [
-            r for r in recipes if r.stage in failed and (r.stage in current or (r.traits.detects and CODE in r.files))
-        ]
-        hiding = [r for r in hiding if not any(standing(store, r, clip).group for clip in clips)]
-        _choose(store, [recipe for recipe in recipes if recipe not in hiding])
+        _choose(store, [recipe for recipe in recipes if not _would_hide(store, catalog, recipe, outcomes)])
     return outcomes
+
+
+def _would_hide(store: Store, catalog: Catalog, recipe: Recipe, outcomes: Sequence[Outcome]) -> bool:
+    """Whether it failed, has no entry at all, and would take the place of another recipe or detector."""
+    has_failed = any(outcome.result == "failed" and outcome.stage == recipe.stage for outcome in outcomes)
+    has_rival = recipe.stage in store.state().current or bool(recipe.traits.detects and CODE in recipe.files)
+    return has_failed and has_rival and not any(standing(store, recipe, clip).group for clip in catalog.clips.values())
 
 
 def _warnings(outcomes: Sequence[Outcome]) -> list[str]:

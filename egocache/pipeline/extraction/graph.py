@@ -7,11 +7,11 @@ import msgspec
 
 from egocache.cache_schema.recipe import IMPORTED, Recipe
 from egocache.pipeline.extraction.declarations import check_attributes, check_file_settings, check_recipe
-from egocache.pipeline.extraction.defaults import anchored, kept_values, recipe_settings, restored_settings
+from egocache.pipeline.extraction.defaults import anchored, kept_values, recipe_settings
 from egocache.pipeline.stage import Stage
 from egocache.support.digests import remembered_digest
 from egocache.support.errors import InputError
-from egocache.support.markers import Marker
+from egocache.support.markers import Earlier, Marker
 from egocache.support.registry import CODE, Registry, blamed, is_file_reference, name_of
 from egocache.support.settings import StageSettings, command
 
@@ -160,7 +160,7 @@ def reference_of(recipe: Recipe) -> str:
 def values_of(recipe: Recipe) -> dict[str, object]:
     """All the settings that its stage needs in order to give this recipe again."""
     locations = {key: location for key, location in recipe.locations.items() if key != CODE}
-    return restored_settings(recipe, STAGES.find(reference_of(recipe)).Settings) | locations
+    return Earlier.values_in(STAGES.find(reference_of(recipe)).Settings) | recipe.settings | locations
 
 
 def build(recipe: Recipe) -> Stage:

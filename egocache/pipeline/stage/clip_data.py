@@ -9,6 +9,8 @@ from egocache.support.errors import InputError
 
 
 class ClipData:
+    """The `clip` that a stage's methods are given. Each part can be used only if the stage `reads` it."""
+
     def __init__(self, store: Store, recipe: Recipe, clip: Clip, utterances: list[Utterance]) -> None:
         self._store, self._recipe, self._clip = store, recipe, clip
         self._texts = {utterance.span: utterance.text for utterance in utterances}
