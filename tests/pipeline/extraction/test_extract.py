@@ -13,6 +13,7 @@ from support import CHEAP, STAGE_FILES, TINY_WHISPER, Dataset, run_json, snapsho
 
 import egocache
 from egocache.pipeline.backbones.runtime import Runtime
+from egocache.pipeline.detection import box_check
 from egocache.pipeline.extraction import runner
 from egocache.support.errors import InputError, NotExtractedError
 
@@ -29,10 +30,8 @@ def test_a_second_run_computes_nothing_and_loads_no_model(dataset):
 
 
 def test_each_stream_is_decoded_once_for_all_stages(dataset, monkeypatch):
-    egocache.extract(
-        dataset.folder, stages=CHEAP, cache="other"
-    )  # a new file is also looked into once, to know its kind
     egocache.ingest(dataset.folder)
+    monkeypatch.setattr(box_check, "pictures_at", lambda media, frames: [None] * len(frames))  # it samples a few
     opened, real_open = [], av.open
     monkeypatch.setattr(av, "open", lambda path, **options: opened.append(path.name) or real_open(path, **options))
     egocache.extract(stages=[*CHEAP, "landmark-pose"])
