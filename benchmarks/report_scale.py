@@ -5,6 +5,7 @@ test pattern in 1080p VP9, with a keyframe every 4 s. Clips share files and entr
 """
 
 import argparse
+import os
 import tempfile
 from fractions import Fraction
 from pathlib import Path
@@ -104,8 +105,13 @@ def main() -> None:
         print(f"{arguments.clips:,} clips, {arguments.clips * len(SPANS):,} utterances")
         for number, options in enumerate([["--no-faces"], ["run", "--no-faces"], ["run"]]):
             out = folder / f"report{number}.html"
+            before = os.times()
             cost = run_command("report", *options, "--out", out, folder=folder)
-            print(f"  report {' '.join(options):15} {cost}; a file of {out.stat().st_size / 1e6:.1f} MB", flush=True)
+            cpu_s = sum(os.times()[2:4]) - sum(before[2:4])  # the children's user and system time
+            size_mb = out.stat().st_size / 1e6
+            print(
+                f"  report {' '.join(options):15} {cost}; {cpu_s:.1f} s of CPU; a file of {size_mb:.1f} MB", flush=True
+            )
 
 
 if __name__ == "__main__":

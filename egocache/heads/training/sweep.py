@@ -25,7 +25,8 @@ from egocache.support.digests import digest_json
 from egocache.support.errors import EgocacheError, InputError
 from egocache.support.hardware import choose_device
 from egocache.support.outputs import Output
-from egocache.support.registry import describe_error, is_file_reference, name_of
+from egocache.support.plugin_code import describe_error
+from egocache.support.registry import is_file_reference, name_of
 from egocache.support.settings import Settings, as_options, read_settings, suggest
 from egocache.support.terminal import log
 
