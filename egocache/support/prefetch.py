@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def prefetched(items: Generator[T, None, None], ahead: int = 2) -> Iterator[T]:
-    """The same items and errors, in order. None must not be an item."""
+    """Yields the same items and errors, in order, while a thread makes the next ones. None must not be an item."""
     pool = ThreadPoolExecutor(1)
     try:
         pending = deque(pool.submit(next, items, None) for _ in range(ahead))

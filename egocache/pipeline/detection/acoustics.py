@@ -13,7 +13,7 @@ _FLOOR = 1e-10
 
 
 def level_and_cepstrum(waveform: Waveform, step_samples: int, coefficients: int) -> tuple[Array, Array]:
-    """Decibels of full scale [step], and mel cepstra [step, coefficient] without the one for loudness."""
+    """Decibels of full scale [step], and mel cepstra [step, coefficient] without coefficient 0."""
     steps = np.pad(waveform, (0, -len(waveform) % step_samples)).reshape(-1, step_samples)
     window = np.hanning(step_samples)
     power = 2 * np.abs(np.fft.rfft(steps * window)) ** 2 / (step_samples * (window**2).sum())

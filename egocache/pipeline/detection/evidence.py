@@ -11,20 +11,20 @@ from egocache.support.arrays import Array
 
 CONVINCING = 6.0  # this much evidence names a face as the speaker
 
-_LAGS_S = np.arange(-5, 9) * 0.025  # of the sound behind the picture
+_LAGS_S = np.arange(-5, 9) * 0.025  # the lags of the sound behind the picture that are tried
 _USUAL_LAG_S = 0.04
 _SMOOTH_STEPS = 0.7
 _RANGE_DB = 35  # below the nearby peak, changes of loudness are the background's
 _WINDOW_S = 1.5
-_BRIDGED_S = 0.25  # between samples of a mouth
+_BRIDGED_S = 0.25  # the longest gap between samples of a mouth that still counts as in sight
 _IN_STEP = 0.25  # half the correlation of a speaker's opening with rising loudness; a bystander's is zero
 _STILL, _STILL_S = 0.06, 0.5  # a mouth that is slower than this for this long is not speaking
-_STILLNESS = 1.0  # the evidence of that, per step
+_STILLNESS = 1.0  # the evidence against a still mouth, per step
 _MARGIN_STEPS = 3  # lips part before the first sound, and close after the last
 
 
 class LipMotion(NamedTuple):
-    """One person's, in eye-to-mouth distances per second."""
+    """How one person's mouth moves, in eye-to-mouth distances per second."""
 
     time_s: Array  # [sample], midway between the two pictures compared
     speed: Array  # [sample], of the mouth, beyond what is left in the rest of the face
@@ -32,12 +32,12 @@ class LipMotion(NamedTuple):
 
 
 class Evidence:
-    """For each face and step, how much likelier it is to be speaking than not. Zero means no more than chance."""
+    """Scores each face and step by how much likelier it is to be speaking than not. Zero means chance."""
 
     def __init__(
         self, voice: Voice, lips: Mapping[str, LipMotion], speech: Iterable[range], out_of_sight: float = 0
     ) -> None:
-        """`speech` is used to find how far this recording's sound lags its picture."""
+        """`speech` serves to find how far the sound lags the picture. A hidden face scores `out_of_sight` a step."""
         self._level_db, self._lips, self._out_of_sight = voice.level_db, lips, out_of_sight
         self._people = np.array(list(lips), dtype=object)
         self._seen_s = np.array([motion.time_s[[0, -1]] for motion in lips.values()]).reshape(-1, 2)
@@ -47,7 +47,7 @@ class Evidence:
         self.lag_s = float(_LAGS_S[support.argmax()])
 
     def during(self, steps: range) -> dict[str, Array]:
-        """[step] for each face that is in sight."""
+        """The evidence [step] for each face that is in sight during these steps."""
         return self._during(steps, self.lag_s)
 
     def _during(self, steps: range, lag_s: float) -> dict[str, Array]:

@@ -29,7 +29,7 @@ from egocache.support.prefetch import prefetched
 
 _STRIDE = 2  # frames: 15 Hz is three samples to a syllable
 _LONGEST_STEP = 6  # frames between two pictures that are still compared
-_AROUND_S = 0.4
+_AROUND_S = 0.4  # lips are also read this long before and after speech
 _BATCH_FACES = 64
 _SURE = 0.7
 
@@ -40,7 +40,7 @@ _Y, _X = torch.meshgrid(_AXIS, _AXIS, indexing="ij")
 _MOUTH = torch.exp(-(((_X / 0.5) ** 2 + ((_Y - 0.6) / 0.35) ** 2) ** 2))
 _RIGID = torch.exp(-(((_X / 0.8) ** 2 + ((_Y + 0.3) / 0.55) ** 2) ** 2))
 _ALIGNMENT_STEPS = 5
-_DARKENING = 0.15  # gives it about the same weight as the lips' parting
+_DARKENING = 0.15  # gives the mouth's darkening about the same weight as the lips' parting
 
 
 class _Seen(NamedTuple):
@@ -51,6 +51,8 @@ class _Seen(NamedTuple):
 
 
 class LipReader:
+    """Measures lip motion from pairs of pictures. It does not recognise words."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._finder = LandmarkFinder(runtime)
 

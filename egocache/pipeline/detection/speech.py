@@ -17,17 +17,19 @@ STEP_MS = 32
 STEP_S = STEP_MS / 1000
 LONGEST_STEPS = 930  # an utterance fits Whisper's 30 s
 _SILENCE_DB = -100
-_RELEASE = 0.5  # speech goes on until its probability falls to this share of the threshold
+_CONTINUING_SHARE = 0.5  # speech goes on until its probability falls to this share of the threshold
 _SHORTEST_S = 0.12
 
 _COMPARED_S = 2.5  # of speech on each side of a possible change
 _FEWEST_COMPARED_S = 0.4
-_CHANGE = 5.0  # in log likelihood per feature
-_SNAP_S = 0.25
+_CHANGE = 5.0  # the gain in log likelihood per feature that marks a new voice
+_SNAP_S = 0.25  # a change moves to the quietest step this near
 
 
 @dataclass(frozen=True)
 class Voice:
+    """What the `voice` stage measured in a clip."""
+
     probability: Array  # [step], of speech
     level_db: Array  # [step]
     cepstrum: Array  # [step, coefficient]
@@ -39,8 +41,9 @@ class Voice:
         return cls(steps.columns["values"][:, 0], level_db, steps.columns["cepstrum"])
 
     def voiced(self, threshold: float) -> Flags:
+        """Whether each step is speech."""
         flags = np.zeros(len(self.probability), dtype=bool)
-        for run in runs_of(self.probability >= _RELEASE * threshold):
+        for run in runs_of(self.probability >= _CONTINUING_SHARE * threshold):
             if len(run) >= steps_in(_SHORTEST_S) and self.probability[run].max() >= threshold:
                 flags[run] = True
         return flags
@@ -66,12 +69,12 @@ class Voice:
         middle = np.arange(fewest, len(steps) - fewest + 1)
         first, last = (middle - reach).clip(min=0), (middle + reach).clip(max=len(steps))
 
-        def misfit(start: Array, stop: Array) -> Array:
+        def cost(start: Array, stop: Array) -> Array:
             """The negative log likelihood of these steps under a Gaussian of their own, but for a constant."""
             mean, square = (sums[:, stop] - sums[:, start]) / (stop - start)[:, None]
             return (stop - start) * np.log(square - mean**2 + 1e-2).mean(axis=1) / 2
 
-        gain = misfit(first, last) - misfit(first, middle) - misfit(middle, last)
+        gain = cost(first, last) - cost(first, middle) - cost(middle, last)
         peaks, _ = find_peaks(gain, height=_CHANGE, distance=reach // 2)
         snap = steps_in(_SNAP_S)
         return [self._quietest(steps[middle[peak] - snap], steps[middle[peak] + snap]) for peak in peaks]

@@ -30,12 +30,12 @@ _SUCCESSIVE_S = 0.25
 
 # A track of fewer or less certain sightings is most often a hand, an ear or a pattern.
 _FEWEST_SIGHTINGS = 3
-_SURE = 0.97  # in its best tenth
+_SURE = 0.97  # the confidence that a tenth of its sightings must reach
 
 
 @dataclass
 class _Track:
-    look: Array
+    look: Array  # a running mean of `_look`
     frame: int = 0
     size: float = 0.0  # this and `centre` are in units of the picture's width
     centre: Array = field(default_factory=lambda: np.zeros(2))
@@ -52,6 +52,8 @@ class _Track:
 
 
 class Tracker:
+    """Call `add` for each sampled picture in order, and then `finish`."""
+
     def __init__(self, max_unseen_s: float) -> None:
         self._max_unseen_s = max_unseen_s
         self._open: list[_Track] = []

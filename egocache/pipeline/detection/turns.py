@@ -15,7 +15,7 @@ UNSEEN = "unseen"
 
 _OUT_OF_SIGHT = -0.05  # evidence per step. A speaker who is lost for a moment is still the speaker.
 
-# Costs, in steps' worth of evidence.
+# The evidence that it takes to change the speaker: in mid-speech, in a pause, and where the voice changes.
 _SWITCH, _SWITCH_IN_PAUSE, _SWITCH_AT_NEW_VOICE = 12.0, 9.0, 2.0
 _PAUSE_S = 0.15
 
@@ -96,7 +96,7 @@ def join(turns: list[Turn], max_pause_s: float) -> list[Turn]:
 
 
 def split_long(turn: Turn, voiced: Flags, longest_s: float) -> list[Turn]:
-    """Cut in the middle of its longest pause, again and again, since each sentence may have another addressee."""
+    """Cuts a long turn at its longest pause, repeatedly, since each sentence may have another addressee."""
 
     def cuts(steps: range) -> list[int]:
         pause = max(runs_of(~voiced[steps]), key=len, default=range(0))
@@ -109,7 +109,7 @@ def split_long(turn: Turn, voiced: Flags, longest_s: float) -> list[Turn]:
 
 
 def spans_of(turns: Sequence[Turn]) -> list[Span]:
-    """Each begins a step early where there is room, since speech is detected a little late."""
+    """The turns as utterances. Each begins a step early if there is room, as speech is detected a little late."""
     ends = [0, *(turn.steps.stop for turn in turns)]
     return [
         Span(turn.speaker, max(turn.steps.start - 1, earlier_end) * STEP_MS, turn.steps.stop * STEP_MS)

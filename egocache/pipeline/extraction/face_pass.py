@@ -107,7 +107,7 @@ def run(tasks: Sequence[Task]) -> None:
 
 
 def _runs_of_frames(wanted: list[Wanted], chunk_faces: int) -> Generator[range, None, None]:
-    """Runs of frames that together cover every wanted row, each with about `chunk_faces` boxes for a task at most."""
+    """Splits the clip into runs of frames, in each of which no task has much more than `chunk_faces` boxes."""
     boxed = [own.frame[own.has_box] for own in wanted]
     start, end = 0, max(int(own.frame.max(initial=-1)) for own in wanted) + 1
     while start < end:
@@ -122,7 +122,7 @@ def _runs_of_frames(wanted: list[Wanted], chunk_faces: int) -> Generator[range, 
 def _decode_side_by_side(
     media: Media | None, wanted: list[Wanted], chunk_faces: int, decoder_count: int
 ) -> Generator[list[_Chunk], None, None]:
-    """The chunks in order, one from each decoder at a time."""
+    """Yields the chunks in order. Several decoders take turns at the runs of frames, and work at the same time."""
     runs = list(_runs_of_frames(wanted, chunk_faces))
     with ExitStack() as stack:
         decoders = [
@@ -228,7 +228,7 @@ def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fre
 
 
 def _matching(named: _NamedSteps, people: Sequence[str], wanted: Steps) -> Steps:
-    """The given steps, row for row with the wanted ones; masked where a frame has none."""
+    """An upstream stage's steps for the wanted people and frames, row for row. Those that it lacks are masked."""
     tracks, given = named
 
     def keys(names: Sequence[object], steps: Steps) -> list[tuple[object, int]]:

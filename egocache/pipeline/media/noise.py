@@ -14,11 +14,11 @@ Purpose = Literal["training", "evaluation"]
 
 _SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aiff")
 _EVALUATION_SHARE = 0.2
-_LONGEST_S = 120  # of each recording, to bound memory
+_LONGEST_S = 120  # only this much of each recording is read, to bound memory
 
 
 def recordings(folder: Path, purpose: Purpose) -> list[Path]:
-    """A fifth of the recordings are for evaluation only, and the others for training only.
+    """The recordings for a purpose. A fifth are for evaluation only, and the others for training only.
 
     A recording's name decides which, so adding others to the folder does not carry it across.
     """
@@ -34,7 +34,7 @@ def recordings(folder: Path, purpose: Purpose) -> list[Path]:
 
 
 def excerpt(paths: list[Path], length: int, rng: np.random.Generator) -> Waveform:
-    """From a random place in a random recording, which loops if it is short."""
+    """Noise from a random place in a random recording, which loops if it is short."""
     path = paths[rng.integers(len(paths))]
     samples = _read(path, stamp_of(path))
     start = rng.integers(max(len(samples) - length, 0) + 1)
@@ -50,7 +50,7 @@ def _read(path: Path, _stamp: str) -> Waveform:
 
 
 def generate(length: int, rng: np.random.Generator) -> Waveform:
-    """Between white and brown, and swelling a few times a second, as machines and crowds do."""
+    """Noise between white and brown, which swells a few times a second, as machines and crowds do."""
     frequencies_hz = np.fft.rfftfreq(length, 1 / SAMPLE_RATE_HZ).clip(min=80)
     coloured = np.fft.irfft(np.fft.rfft(rng.normal(size=length)) * frequencies_hz ** -rng.uniform(0, 1), length)
     turns = rng.uniform(0.5, 4) * np.arange(length) / SAMPLE_RATE_HZ + rng.random()
@@ -58,7 +58,7 @@ def generate(length: int, rng: np.random.Generator) -> Waveform:
 
 
 def mix(speech: Waveform, noise: Waveform, ratio: float) -> Waveform:
-    """Eq. 12 of EgoAdapt."""
+    """Speech with this share of noise, by Eq. 12 of EgoAdapt."""
     return ((1 - ratio) * speech + ratio * noise).astype(np.float32)
 
 
