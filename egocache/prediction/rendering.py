@@ -30,21 +30,15 @@ _SHORTER_SIDE_PX = 480, 1080  # large enough for legible labels, and no larger t
 _SOUND_HZ = 48_000
 
 
-def check_destination(path: Path) -> None:
-    if path.suffix.lower() != ".mp4":
-        raise InputError(f"--render {path}: the video is written as MP4, so end its name with .mp4.")
-
-
 def destination(path: Path, video: str) -> Output:
     """The file for a rendering of `video`. Only an unedited rendering of the same video is replaced."""
-    check_destination(path)
+    if path.suffix.lower() != ".mp4":
+        raise InputError(f"--render {path}: the video is written as MP4, so end its name with .mp4.")
     return Output(path, f"a rendering of {video}", "--render")
 
 
-def render(media: Media, annotator: Annotator, output: Output | Path) -> bool:
+def render(media: Media, annotator: Annotator, output: Output) -> bool:
     """Writes the annotated video. Returns False, and writes nothing, if the clip has no picture."""
-    if isinstance(output, Path):
-        output = destination(output, media.path)
     pictures, sounds = prefetched(_pictures(media, annotator)), _sounds(media)
     if (first_picture := next(pictures, None)) is None:
         return False

@@ -14,11 +14,10 @@ import numpy.typing as npt
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import LONGEST_CLIP_S
 from egocache.pipeline.media.container import (
-    DamageCount,
     clip_origin_s,
+    decoded_packets,
     keyframe_before_s,
     open_media,
-    packets_of,
     survey_of,
 )
 from egocache.support.errors import MediaError
@@ -125,7 +124,9 @@ def _decode_track(media: Media, track: int, rate_hz: int) -> Iterator[Piece]:
         may_seek = source.offset_s > _SEEK_LEAD_S and not found.has_joins
         if may_seek and keyframe_before_s(stream, origin_s - _SEEK_LEAD_S):
             container.seek(int((origin_s - _SEEK_LEAD_S) * av.time_base))
-        frames = _decode(stream, packets_of(container, stream, found.has_joins), DamageCount(source, stream))
+        frames = chain.from_iterable(
+            [None] if own is None else own for _, own in decoded_packets(source, container, stream)
+        )
         stop = math.inf if media.duration_s is None else round(media.duration_s * rate_hz)
         for start, samples in _resample(frames, origin_s, rate_hz, found.channel_weights[track]):
             if start >= stop:
@@ -133,25 +134,10 @@ def _decode_track(media: Media, track: int, rate_hz: int) -> Iterator[Piece]:
             yield Piece(start, samples[: int(min(len(samples), stop - start))])
 
 
-def _decode(
-    stream: av.AudioStream, packets: Iterable["av.Packet[av.AudioStream] | None"], damage: DamageCount
-) -> Iterator[av.AudioFrame | None]:
-    """None stands for a packet that cannot be decoded."""
-    for packet in packets:
-        try:
-            frames = stream.decode(packet)
-        except av.FFmpegError:
-            damage.add(is_bad=True)
-            yield None
-        else:
-            damage.add(is_bad=False)
-            yield from frames
-
-
 def _resample(
     frames: Iterable[av.AudioFrame | None], origin_s: float, rate_hz: int, weights: tuple[float, ...]
 ) -> Iterator[Piece]:
-    """Sound is one unbroken run for as long as it is undamaged and its timestamps agree with its length."""
+    """Sound is one unbroken run until its timestamps disagree with its length, or None marks a damaged packet."""
     run: _Run | None = None
     for frame in chain(frames, [None]):
         if run and not (frame and run.is_continued_by(frame)):

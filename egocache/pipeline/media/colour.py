@@ -12,7 +12,6 @@ _WHITE_NITS = 203  # of white paper, by ITU-R BT.2408
 _HLG_PEAK_NITS = 1000
 _KNEE = 0.6  # light above this share of white is compressed, so that highlights keep some detail
 _TABLE_SIDE = 33
-_LUMINANCE = np.array([0.2627, 0.6780, 0.0593])
 _BT2020_TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]])
 
 
@@ -35,7 +34,7 @@ def _table(transfer: Transfer) -> ImageFilter.Color3DLUT:
 
 def _hlg_nits(signal: Array) -> Array:
     scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
-    return _HLG_PEAK_NITS * scene * (scene @ _LUMINANCE)[:, None] ** 0.2
+    return _HLG_PEAK_NITS * scene**1.2  # on each channel, as FFmpeg's zscale does
 
 
 def _pq_nits(signal: Array) -> Array:

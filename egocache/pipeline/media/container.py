@@ -1,8 +1,8 @@
 """A clip's files, and the clock that its sound and picture share."""
 
-import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,8 @@ from av.stream import Stream
 
 from egocache.cache_schema.clip import Media
 from egocache.pipeline.media import segment
-from egocache.support.digests import stamp_of
 from egocache.support.errors import MediaError
-from egocache.support.recordings.packets import Timeline, open_file, picture_stream, read_packets
+from egocache.support.recordings.packets import Timeline, open_file, picture_stream, read_packets, try_decoding
 from egocache.support.recordings.survey import Survey, survey
 
 _SUSPICIOUS_PACKETS = 8
@@ -35,8 +34,7 @@ def _file_of(media: Media) -> Path:
 
 def stated_duration_s(media: Media) -> float:
     """The clip's length, or 0 if unknown. A file that was cut off may hold less."""
-    in_file_s = survey_of(media).duration_s
-    return media.duration_s or in_file_s
+    return media.duration_s or survey_of(media).duration_s
 
 
 def stated_picture_s(media: Media) -> float:
@@ -64,42 +62,38 @@ def keyframe_before_s(stream: Stream, timestamp_s: float) -> float | None:
     return float(stream.index_entries[position].timestamp * stream.time_base) if position >= 0 else None
 
 
-def packets_of(container: InputContainer, stream: Stream, has_joins: bool) -> Iterator["av.Packet[Any] | None"]:
-    """A stream's packets with a player's timestamps, and last None, which flushes a decoder."""
-    if has_joins:
-        packets = Timeline(container).follow(read_packets(container))
-        yield from (packet for packet in packets if packet.stream_index == stream.index)
-    else:
-        yield from read_packets(container, stream)
-    yield None
+def decoded_packets(
+    media: Media, container: InputContainer, stream: Stream, has_only_dts: bool = False
+) -> Iterator[tuple["av.Packet[Any] | None", list[Any] | None]]:
+    """A stream's packets on a player's timeline, each with its frames, or with None if the decoder rejects it.
+
+    The last packet is None, which flushes the decoder. A stream that is mostly unreadable raises `MediaError`.
+    """
+    packets = read_packets(container, stream)
+    if survey_of(media).has_joins:
+        packets = (p for p in Timeline(container).follow(read_packets(container)) if p.stream_index == stream.index)
+    excess, is_checked = 0, False  # the excess of bad packets over good ones
+    for packet in chain(packets, [None]):
+        if packet is not None and has_only_dts:
+            packet.pts = packet.dts
+        frames = try_decoding(stream, packet)
+        excess += 1 if _is_bad(frames) else -1
+        if excess >= _SUSPICIOUS_PACKETS and not is_checked:  # the part in use is mostly bad; the whole need not be
+            _refuse_if_mostly_unreadable(media, stream.index)
+            is_checked = True
+        yield packet, frames
 
 
-class DamageCount:
-    """Counts the packets that a decoder rejects, and refuses a stream of which most are."""
-
-    def __init__(self, media: Media, stream: Stream) -> None:
-        self._path, self._stream_index = _file_of(media), stream.index
-        self._excess = 0  # of bad packets over good ones
-
-    def add(self, is_bad: bool) -> None:
-        self._excess += 1 if is_bad else -1
-        if self._excess == _SUSPICIOUS_PACKETS:  # the part in use is mostly bad, which the whole need not be
-            _refuse_if_mostly_unreadable(self._path, self._stream_index, stamp_of(self._path))
+def _is_bad(frames: list[Any] | None) -> bool:
+    return frames is None or any(frame.is_corrupt for frame in frames)
 
 
-@functools.lru_cache(maxsize=64)
-def _refuse_if_mostly_unreadable(path: Path, stream_index: int, _stamp: str) -> None:
-    bad = total = 0
-    with open_file(path) as container:
+def _refuse_if_mostly_unreadable(media: Media, stream_index: int) -> None:
+    with open_media(media) as container:
         stream = container.streams[stream_index]
-        for packet in read_packets(container, stream):
-            total += 1
-            try:
-                bad += any(frame.is_corrupt for frame in packet.decode())
-            except av.FFmpegError:
-                bad += 1
-        if bad > total / 2:
+        are_bad = [_is_bad(try_decoding(stream, packet)) for packet in read_packets(container, stream)]
+        if sum(are_bad) > len(are_bad) / 2:
             raise MediaError(
-                f"{path} is damaged: {bad:,} of its {total:,} {stream.type} packets cannot be decoded. "
-                "Copy or download it again."
+                f"{media.path} is damaged: {sum(are_bad):,} of its {len(are_bad):,} {stream.type} packets cannot be "
+                "decoded. Copy or download it again."
             )

@@ -5,7 +5,7 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import av
 from av.video.frame import PictureType
@@ -13,15 +13,14 @@ from av.video.frame import PictureType
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import GRID_HZ, LONGEST_CLIP_S
 from egocache.pipeline.media.container import (
-    DamageCount,
     clip_origin_s,
+    decoded_packets,
     keyframe_before_s,
     open_media,
-    packets_of,
     survey_of,
 )
 from egocache.support.errors import MediaError
-from egocache.support.recordings.packets import picture_stream
+from egocache.support.recordings.packets import picture_stream, try_decoding
 
 _Timed = tuple[float, av.VideoFrame | None]  # a timestamp in seconds, and the picture, or None if it is damaged
 
@@ -71,7 +70,9 @@ class Player:
         try:
             self._move_to(timestamp_s)
         except _Damaged:
+            reached_s = self._shown_s
             self._open(is_careful=True)
+            self._move_to(reached_s)  # so that the damage is passed, and counted
             self._move_to(timestamp_s)
         if any(start_s <= timestamp_s < end_s for start_s, end_s in self._survey.skipped_s):
             return None
@@ -99,7 +100,7 @@ class Player:
         self._origin_s = clip_origin_s(self._container, self._media)
         self._reorder_s = _REORDER_S if stream.codec_context.has_b_frames else 0
         self._first_s = self._next_s = float((stream.start_time or 0) * stream.time_base)
-        self._is_decoding = False
+        self._shown_s, self._is_decoding = -math.inf, False
 
     def _move_to(self, timestamp_s: float) -> None:
         if self._may_seek and timestamp_s > self._next_s + _SMALLEST_JUMP_S:
@@ -123,10 +124,10 @@ class Player:
 
     def _start_decoding(self) -> None:
         self._pictures, self._is_decoding = self._decode(), True
-        if self._survey.picture and self._survey.picture.is_unordered:
+        if "unordered" in self._survey.picture_quirks:
             self._pictures = _with_sorted_times(self._pictures)
         self._next: av.VideoFrame | None = None
-        self._next_s = -math.inf
+        self._next_s, self._expected_s = -math.inf, self._first_s
         self._advance()
 
     def _advance(self) -> None:
@@ -134,87 +135,47 @@ class Player:
         self._next_s, self._next = next(self._pictures, (math.inf, None))
 
     def _decode(self) -> Iterator[_Timed]:
-        """Pictures in the order of showing. None stands for one that is lost or shows damage."""
-        is_broken = False
-        for time_s, frame in self._decode_packets():
-            if frame is None:
-                yield time_s, None
-                continue
-            is_broken &= not frame.key_frame
-            if frame.is_corrupt and frame.pict_type != PictureType.B:  # painted over, and others are predicted from it
-                is_broken = True
-            yield time_s, None if is_broken or frame.is_corrupt else frame
+        """Pictures in the order of showing, with None for those that are damaged or predicted from damaged ones.
 
-    def _decode_packets(self) -> Iterator[_Timed]:
-        """What the decoder gives, with None for a packet that it rejects and for the pictures predicted from that."""
+        A B-frame's damage ends at the next P-frame, and any other's at the next keyframe.
+        """
+        is_broken = False
+        lost_b_frames_s: list[float] = []  # a heap
+        newest_s = lost_until_s = -math.inf
+        for packet_s, frames in self._decode_packets():
+            if frames is None and packet_s < newest_s:
+                heapq.heappush(lost_b_frames_s, packet_s)
+                lost_until_s = newest_s
+            is_reference_lost, newest_s = frames is None and packet_s >= newest_s, max(newest_s, packet_s)
+            for frame in self._drain() if is_reference_lost else frames or ():
+                time_s = self._expected_s if frame.pts is None else float(frame.pts * self._tick_s)
+                self._expected_s = time_s + (self._duration_s(frame) or 1 / GRID_HZ)
+                while lost_b_frames_s and lost_b_frames_s[0] < time_s:
+                    yield heapq.heappop(lost_b_frames_s), None
+                is_b_frame = frame.pict_type == PictureType.B
+                is_broken = (is_broken and not frame.key_frame) or (frame.is_corrupt and not is_b_frame)
+                is_lost = is_broken or frame.is_corrupt or (is_b_frame and time_s < lost_until_s)
+                yield time_s, None if is_lost else frame
+            if is_reference_lost:
+                yield packet_s if is_broken else min(self._expected_s, packet_s), None
+                is_broken = True
+
+    def _decode_packets(self) -> Iterator[tuple[float, list[av.VideoFrame] | None]]:
+        """Each packet's time, and the pictures that the decoder gives for it, or None if it rejects the packet."""
         has_only_dts = self._container.format.name == "avi" and "unordered" in self._survey.picture_quirks
-        damage, losses = DamageCount(self._media, self._stream), _Losses()
-        expected_s = 0.0
-        for packet in packets_of(self._container, self._stream, self._survey.has_joins):
-            if packet is not None:
-                packet.pts = packet.dts if has_only_dts else packet.pts
-                packet_s = expected_s if packet.pts is None else float(packet.pts * self._tick_s)
-                losses.add(packet_s, packet.is_keyframe)
-            try:
-                frames = self._stream.decode(packet)
-                is_bad = any(frame.is_corrupt for frame in frames)
-            except av.FFmpegError:
-                frames, is_bad = [], True
-            if is_bad and not self._is_careful:
+        for packet, frames in decoded_packets(self._media, self._container, self._stream, has_only_dts):
+            if not self._is_careful and (frames is None or any(frame.is_corrupt for frame in frames)):
                 raise _Damaged
-            damage.add(is_bad)
-            if is_bad and not frames and packet is not None and losses.reject(packet_s):
-                frames = self._drain()
-            for frame in frames:
-                time_s = expected_s if frame.pts is None else float(frame.pts * self._tick_s)
-                expected_s = time_s + (self._duration_s(frame) or 1 / GRID_HZ)
-                yield from losses.take_before(time_s)
-                if time_s not in losses.times_s:
-                    yield time_s, frame
-        yield from losses.take_before(math.inf)
+            yield self._expected_s if packet is None or packet.pts is None else float(packet.pts * self._tick_s), frames
 
     def _drain(self) -> list[av.VideoFrame]:
         """The good pictures that the decoder holds back for reordering, which what follows could displace."""
-        frames = []
-        with suppress(av.FFmpegError):
-            frames = self._stream.decode(None)
+        frames = try_decoding(self._stream, None) or []
         self._stream.codec_context.flush_buffers()
         return frames
 
     def _duration_s(self, frame: av.VideoFrame) -> float:
         return float((frame.duration or 0) * self._tick_s)
-
-
-class _Losses:
-    """Works out from the packets' times, in the order of decoding, which pictures a rejected packet costs."""
-
-    def __init__(self) -> None:
-        self.times_s: set[float] = set()
-        self._unreported_s: list[float] = []  # a heap
-        self._newest_s = self._lost_until_s = -math.inf
-
-    def add(self, time_s: float, is_keyframe: bool) -> None:
-        self._newest_s = max(self._newest_s, time_s)
-        if is_keyframe:
-            self._lost_until_s = -math.inf
-        if time_s < self._lost_until_s:
-            self._lose(time_s)
-
-    def reject(self, time_s: float) -> bool:
-        """Marks the packet that was added last as bad. Returns whether all is lost up to the next keyframe."""
-        is_b_frame = time_s < self._newest_s  # only the B-frames beside it depend on it
-        self._lost_until_s = max(self._lost_until_s, self._newest_s if is_b_frame else math.inf)
-        self._lose(time_s)
-        return not is_b_frame
-
-    def take_before(self, time_s: float) -> Iterator[_Timed]:
-        while self._unreported_s and self._unreported_s[0] < time_s:
-            yield heapq.heappop(self._unreported_s), None
-
-    def _lose(self, time_s: float) -> None:
-        if time_s not in self.times_s:
-            self.times_s.add(time_s)
-            heapq.heappush(self._unreported_s, time_s)
 
 
 def _with_sorted_times(pictures: Iterator[_Timed]) -> Iterator[_Timed]:

@@ -94,6 +94,8 @@ class _Converter:
     def __init__(self, media: Media, tone_map: bool) -> None:
         self._reformatter = VideoReformatter()  # shared, since setting one up costs more than using it
         self._transfer: Transfer = transfer_of(media) if tone_map else "sdr"
+        # For 8 bits FFmpeg repeats the colour samples. HDR's features are nearest to those if it does the same.
+        self._chroma_filter = "BILINEAR" if transfer_of(media) == "sdr" else "POINT"
         self._is_mirrored = "mirrored" in survey_of(media).picture_quirks
         self._rotation_deg = media.rotation_deg
         self._converted: av.VideoFrame | None = None
@@ -104,8 +106,8 @@ class _Converter:
         return self._picture
 
     def _convert(self, frame: av.VideoFrame, scale: float | None) -> Picture:
-        if scale is None:
-            rgb = self._reformatter.reformat(frame, format="rgb24", threads=1)  # threads cost more than the work
+        if scale is None:  # threads would cost more than the work
+            rgb = self._reformatter.reformat(frame, format="rgb24", interpolation=self._chroma_filter, threads=1)
         else:
             width, height = (max(round(side * scale), 1) for side in (frame.width, frame.height))
             rgb = self._reformatter.reformat(frame, width, height, "rgb24", interpolation="AREA")

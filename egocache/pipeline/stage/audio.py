@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from egocache.cache_schema.annotations import Span
+from egocache.cache_schema.annotations import Facet, Span
 from egocache.cache_schema.entry import Steps
-from egocache.cache_schema.recipe import Facet
 from egocache.pipeline.media.audio import Waveform
 from egocache.pipeline.stage.base import Stage
 from egocache.pipeline.stage.clip_data import ClipData

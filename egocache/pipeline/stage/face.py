@@ -8,10 +8,9 @@ import numpy as np
 import numpy.typing as npt
 from pydantic import Field
 
-from egocache.cache_schema.annotations import MAX_GAP_S, Boxes
+from egocache.cache_schema.annotations import MAX_GAP_S, Boxes, Facet
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
-from egocache.cache_schema.recipe import Facet
 from egocache.cache_schema.timing import GRID_HZ, frames_of
 from egocache.pipeline.faces import Face, moved_inside
 from egocache.pipeline.media.video import Picture

@@ -52,6 +52,14 @@ def read_packets(container: InputContainer, *streams: Stream) -> Iterator["av.Pa
         yield from (packet for packet in container.demux(*streams) if packet.size)
 
 
+def try_decoding(stream: Any, packet: "av.Packet[Any] | None") -> list[Any] | None:
+    """The frames that are ready after this packet, or None if the decoder rejects it. No packet flushes the decoder."""
+    try:
+        return list(stream.decode(packet))
+    except av.FFmpegError:
+        return None
+
+
 class Timeline:
     """Shifts timestamps so that each of a file's joined parts follows the one before.
 

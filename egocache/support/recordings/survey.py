@@ -16,7 +16,7 @@ from platformdirs import user_cache_path
 from egocache.support.digests import digest_json, stamp_of
 from egocache.support.files import write_atomically
 from egocache.support.recordings.microphones import channel_weights, microphone_tracks
-from egocache.support.recordings.packets import Timeline, open_file, picture_stream, read_packets
+from egocache.support.recordings.packets import Timeline, open_file, picture_stream, read_packets, try_decoding
 
 Transfer = Literal["sdr", "hlg", "pq"]
 
@@ -132,7 +132,7 @@ def _survey_picture(container: InputContainer) -> PictureSurvey | None:
         return None
     packets = read_packets(container, stream)
     opening = list(islice(packets, _ORDER_PACKETS))
-    frames = _decodable(stream, chain(opening, packets, [None]))
+    frames = (frame for packet in chain(opening, packets, [None]) for frame in try_decoding(stream, packet) or ())
     first = next(frames, None) or av.VideoFrame(stream.width, stream.height)
     is_unordered = False
     if stream.codec_context.has_b_frames and _is_rising(packet.pts for packet in opening):
@@ -150,12 +150,6 @@ def _survey_picture(container: InputContainer) -> PictureSurvey | None:
         transfer=_HDR_TRANSFERS.get(first.color_trc, "sdr"),
         is_unordered=is_unordered,
     )
-
-
-def _decodable(stream: av.VideoStream, packets: Iterable["av.Packet[Any] | None"]) -> Iterator[av.VideoFrame]:
-    for packet in packets:
-        with suppress(av.FFmpegError):
-            yield from stream.decode(packet)
 
 
 def _is_rising(timestamps: Iterable[int | None]) -> bool:

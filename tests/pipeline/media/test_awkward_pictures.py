@@ -17,7 +17,7 @@ from egocache.support.errors import MediaError
 from egocache.support.recordings.packets import Timeline
 from egocache.support.recordings.survey import survey
 
-COLOURS = np.array([(190, 130, 100), (40, 120, 170), (30, 30, 30), (128, 128, 128)], np.uint8)
+COLOURS = np.array([(190, 130, 100), (90, 130, 180), (30, 30, 30), (128, 128, 128)], np.uint8)
 QUARTERS = COLOURS.reshape(2, 2, 3).repeat(24, axis=0).repeat(32, axis=1)
 BT709_TO_BT2020 = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]])
 
@@ -36,7 +36,7 @@ def as_hdr(picture, transfer):
     if transfer == "pq":
         power = (nits / 10_000) ** (2610 / 16384)
         return ((107 / 128 + 2413 / 128 * power) / (1 + 2392 / 128 * power)) ** (2523 / 32)
-    scene = nits / 1000 * (nits @ (0.2627, 0.678, 0.0593) / 1000)[..., None] ** (-0.2 / 1.2)
+    scene = (nits / 1000) ** (1 / 1.2)
     upper = 0.17883277 * np.log((12 * scene - 0.28466892).clip(min=1e-9)) + 0.55991073
     return np.where(scene <= 1 / 12, np.sqrt(3 * scene), upper)
 

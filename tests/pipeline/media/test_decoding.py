@@ -4,7 +4,18 @@ import av
 import numpy as np
 import pytest
 from ego4d_files import box, clip, media_path, person, talk, track, write_download
-from support import CHEAP, SHARED, STAGE_FILES, flat, needs_shared, one_clip, only_features, write_video
+from support import (
+    CHEAP,
+    SHARED,
+    STAGE_FILES,
+    flat,
+    needs_shared,
+    one_clip,
+    only_features,
+    still_boxes,
+    write_tables,
+    write_video,
+)
 
 import egocache
 from egocache.cache_schema.clip import Media
@@ -20,6 +31,13 @@ def click(at_s, seconds, rate_hz=48000):
     waveform = np.zeros(round(seconds * rate_hz))
     waveform[round(at_s * rate_hz) :][: rate_hz // 200] = 0.8
     return waveform
+
+
+def clip_in_pixels(folder, media, end_s, box=(16, 8, 24, 24)):
+    """States the unit, as ingest would take these boxes for shares or percentages."""
+    utterance = {"clip": "c", "speaker": "a", "start": 0, "end": end_s}
+    clips = [{"clip": "c", "media": media, "box_units": "pixels"}]
+    return write_tables(folder, clips, [utterance], still_boxes("c", 0, end_s, box))
 
 
 def onset_s(features, level):
@@ -59,7 +77,7 @@ def test_what_the_file_lacks_is_masked_and_reported(tmp_path):
 
 @pytest.mark.parametrize("box", [(0.2, 0.2, 0.3, 0.3), (500, 500, 20, 20), (0, 0, 90_000, 90_000)])
 def test_boxes_that_do_not_fit_the_picture_are_masked_and_reported(dataset, tmp_path, box):
-    report = egocache.extract(one_clip(tmp_path / "one", dataset.folder / "0.mp4", 0, 1, box), stages=CHEAP)
+    report = egocache.extract(clip_in_pixels(tmp_path / "one", dataset.folder / "0.mp4", 1, box), stages=CHEAP)
     assert not only_features("cache", "colour").present.any()
     assert "must be in pixels" in report.warnings[0]
 
@@ -150,7 +168,7 @@ def test_memory_does_not_grow_with_length(tmp_path):
 @needs_shared
 @pytest.mark.parametrize("path", sorted([*SHARED.glob("containers/*"), *SHARED.glob("video/*")]), ids=lambda p: p.name)
 def test_real_files_give_what_they_hold(tmp_path, path):
-    report = egocache.extract(one_clip(tmp_path / "data", path, 0, 20), stages=CHEAP)
+    report = egocache.extract(clip_in_pixels(tmp_path / "data", path, 20), stages=CHEAP)
     assert report.failed == 0, report.failures
     with av.open(path) as file:
         video, audio = file.streams.best("video"), file.streams.best("audio")

@@ -100,7 +100,9 @@ def test_one_pass_decodes_for_speakers_and_participants_alike(scene, tmp_path, m
     save_timm(tmp_path / "model")
     passes = []
     monkeypatch.setattr(
-        face_pass, "pictures_at", lambda media, frames: passes.append(frames) or pictures_at(media, frames)
+        face_pass,
+        "pictures_at",
+        lambda media, frames, **how: passes.append(frames) or pictures_at(media, frames, **how),
     )
     settings = {"body.model": "model", "clip-face.model": "model", "clip-face.library": "timm"}
     egocache.extract(stages=["body", STAGE_FILES["colour"], "clip-face"], settings=settings)
@@ -110,13 +112,12 @@ def test_one_pass_decodes_for_speakers_and_participants_alike(scene, tmp_path, m
 
 
 def test_ego4ds_box_only_framing_hides_nothing_from_magface_and_body(tmp_path):
-    body, taken = stage_of(Body), {}
+    body = stage_of(Body)
     body._encoder = SimpleNamespace(size_px=(8, 8), resample=Image.Resampling.BOX)
     video = write_video(tmp_path / "v.mkv", [(0, flat(0))])
     media, box = Media(path=str(video), box_only=True, box_frame_width=1024), 2.0 * np.array(FACE)
     face, aligned, whole = (
-        face_pass._take_once(stage, media, astronaut(), box, taken)
-        for stage in (stage_of(ClipFace), stage_of(MagFace), body)
+        face_pass.take_face(stage, media, astronaut(), box) for stage in (stage_of(ClipFace), stage_of(MagFace), body)
     )
     assert face.patch.size == (224, 224)
     assert aligned.has_surroundings
