@@ -12,6 +12,7 @@ from ego4d_files import box, clip, media_path, person, talk, track, write_downlo
 from PIL import Image
 from skimage.data import astronaut
 from support import CHEAP_INPUTS, ROOT, cosines, write_video
+from transformers import Wav2Vec2FeatureExtractor, WavLMConfig, WavLMModel
 from typer.testing import CliRunner
 
 import egocache
@@ -51,12 +52,17 @@ def write_ego4d(root):
 
 def small(words):
     """The same command, with stand-ins for what is too large or cannot be had in a test."""
-    settings = {
-        "train-head": ["epochs=1", "cross_layers=1"],
-        "sweep": ["epochs=1", "cross_layers=1", "width=8"],
-        "extract": [] if "run" in words else ["whisper.model=openai/whisper-tiny", "whisper.padding_stride=50"],
-    }.get(words[0], [])
-    settings += ["sixdrepnet.weights=seeded.pth"] * (words[0] == "extract" and "egoadapt" in words)
+    settings = []
+    if words[0] in ("train-head", "sweep"):
+        settings = ["epochs=1", "cross_layers=1", "width=8"]
+    if words[-1].endswith(("table3.yaml", "table4.yaml")):
+        settings += ["audio_width=8", "face_width=8"]
+    if "wavlm" in words:
+        settings = ["wavlm.model=tiny-wavlm"]
+    elif words[0] == "extract" and "run" not in words:
+        settings = ["whisper.model=openai/whisper-tiny", "whisper.padding_stride=50"]
+    if words[0] == "extract" and "egoadapt" in words:
+        settings.append("sixdrepnet.weights=seeded.pth")
     return [*words, *(word for setting in settings for word in ("--set", setting))]
 
 
@@ -70,6 +76,9 @@ def test_the_documented_commands_reach_a_valid_submission(tmp_path):
         if isinstance(layer, torch.nn.Conv2d):
             torch.nn.init.kaiming_normal_(layer.weight)
     torch.save(model.state_dict(), "seeded.pth")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    WavLMModel(WavLMConfig(**sizes, conv_dim=[8] * 7)).save_pretrained("tiny-wavlm")
+    Wav2Vec2FeatureExtractor().save_pretrained("tiny-wavlm")
 
     lines = re.findall(r"^egocache (.*)$", DOCS.read_text().replace("\\\n", ""), flags=re.MULTILINE)
     outputs = {}
