@@ -15,6 +15,26 @@ def save_timm(folder, architecture="test_resnet", size=(3, 64, 48), **options):
     return model
 
 
+def save_transformers(folder, kind):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vit = sizes | {"image_size": 32, "patch_size": 16}
+    model = {
+        "Dinov2": lambda: transformers.Dinov2Model(transformers.Dinov2Config(**vit)),
+        "ViT": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**vit)),
+        "CLIP": lambda: transformers.CLIPModel(
+            transformers.CLIPConfig(text_config=sizes, vision_config=vit, projection_dim=8)
+        ),
+        "ResNet": lambda: transformers.ResNetModel(transformers.ResNetConfig(hidden_sizes=[8, 12], depths=[1, 1])),
+    }[kind]().eval()
+    processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32}, image_mean=[0.2, 0.4, 0.6])
+    for part in model, processor:
+        part.save_pretrained(folder)
+    return model, processor
+
+
 def save_open_clip(folder, vision):
     import open_clip
 

@@ -1,10 +1,11 @@
-"""Linear layers and attention for inference, in the forms that are fastest on a CPU with AVX-512.
+"""Transformer layers for inference, in the forms that are fastest on a CPU with AVX-512.
 
-Anywhere else, a GPU included, they are torch's own.
+Anywhere else, a GPU included, their linear layers and attention are torch's own.
 """
 
+from functools import cache
 from itertools import product
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,29 @@ Module = TypeVar("Module", bound=nn.Module)
 _CACHED_LOGITS = 1 << 21  # this many stay in a CPU's cache between the two products
 
 
-def _runs_on_onednn(tensor: Tensor) -> bool:
-    return tensor.is_cpu and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+class Block(nn.Module):
+    """A transformer layer that normalises first, as CLIP's and Whisper's do. It adds to its input in place."""
+
+    def __init__(
+        self, project: nn.Module, head_count: int, after_attention: nn.Module, feed_forward: nn.Module
+    ) -> None:
+        """`project` gives the queries, keys and values side by side. It and `feed_forward` include their norms."""
+        super().__init__()
+        self.project, self.after_attention, self.feed_forward = project, after_attention, feed_forward
+        self.head_count = head_count
+
+    def forward(self, tokens: Tensor, kept: int | None = None, bias: Tensor | None = None) -> Tensor:
+        """Gives only the first `kept` tokens. `bias` [batch, tokens, tokens] is added to attention's logits."""
+        query, key, value = self.project(tokens).chunk(3, dim=-1)
+        attended = _attend(query[:, :kept], key, value, self.head_count, None if bias is None else bias[:, :kept])
+        tokens = tokens[:, :kept].add_(self.after_attention(attended))
+        return tokens.add_(self.feed_forward(tokens))
+
+
+def linear_with(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    layer: Any = nn.Linear(1, 1)
+    layer.weight, layer.bias = (None if each is None else nn.Parameter(each.detach()) for each in (weight, bias))
+    return layer
 
 
 class _PackedLinear(nn.Module):
@@ -28,24 +50,32 @@ class _PackedLinear(nn.Module):
         self._bias = None if linear.bias is None else linear.bias.detach()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(
-            inputs.to(self._packed.dtype), self._packed, self._bias, "none", [], ""
-        )
+        inputs = inputs.to(self._packed.dtype)
+        return torch.ops.mkldnn._linear_pointwise(inputs, self._packed, self._bias, "none", [], "")
+
+
+@cache
+def _has_fast_onednn() -> bool:
+    """These operators are not public, so they are tried rather than trusted."""
+    layer, inputs = linear_with(torch.arange(6.0).view(2, 3), torch.ones(2)), torch.ones(1, 3)
+    try:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported() and _PackedLinear(layer)(inputs).tolist() == [[4, 13]]
+    except (AttributeError, RuntimeError):
+        return False
 
 
 def pack_linears(model: Module) -> Module:
-    """For a prepared model that only calls its linear layers, and never reads their weights."""
-    for parent in list(model.modules()):
-        for name, layer in parent.named_children():
-            if isinstance(layer, nn.Linear) and _runs_on_onednn(layer.weight):
-                setattr(parent, name, _PackedLinear(layer))
+    """Speed up a prepared model that only calls its linear layers, and never reads their weights."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear) and layer.weight.is_cpu and _has_fast_onednn():
+            model.set_submodule(name, _PackedLinear(layer))
     return model
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, head_count: int, bias: Tensor | None = None) -> Tensor:
-    """Multi-head attention on [batch, tokens, width]. `bias` is added to the logits: [batch, queries or 1, keys]."""
+def _attend(query: Tensor, key: Tensor, value: Tensor, head_count: int, bias: Tensor | None) -> Tensor:
+    """Multi-head attention on [batch, tokens, width]."""
     query, key, value = (each.unflatten(-1, (head_count, -1)).transpose(1, 2) for each in (query, key, value))
-    if query.dtype == torch.bfloat16 and _runs_on_onednn(query):
+    if query.dtype == torch.bfloat16 and query.is_cpu and _has_fast_onednn():
         attended = _attend_in_products(query, key, value, bias)
     else:
         attended = scaled_dot_product_attention(query, key, value, None if bias is None else bias[:, None])

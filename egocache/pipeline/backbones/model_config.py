@@ -1,15 +1,23 @@
-"""A transformers model's config.json, read without importing torch."""
+"""Settings that several backbones share, and a transformers model's config.json. None of it imports torch."""
 
 import json
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from egocache.pipeline.backbones.weights import hub_file
 from egocache.support.errors import InputError
+from egocache.support.markers import Exact, FormerDefault, FullPrecision
 
 Layer = Annotated[int, Field(description="The layer whose output is kept, from 1; -1 is the last")]
+FastPrecision = Annotated[
+    Literal["int8", "fast", "auto", "float32"],
+    Field(description="`auto` is the device's fastest float. `fast` adds int8 on a CPU with VNNI, and `int8` on any"),
+    FormerDefault("auto"),
+    Exact("auto"),
+    FullPrecision("float32"),
+]
 
 
 def read_config(model: str, model_types: Collection[str], sizes: Collection[str], example: str) -> dict[str, Any]:

@@ -94,8 +94,10 @@ class PoseRegressor:
         self._model = runtime.prepare(model)
         self._runtime = runtime
 
-    def __call__(self, faces: Sequence[Face], squares: Floats) -> Array:
-        """The 6D form of the rotation of the head in each square, [n, 6]."""
-        crops = crops_for(self._runtime, faces, squares, _SIZE_PX, Resampling.BILINEAR)
+    def crop(self, faces: Sequence[Face], squares: Floats) -> Array | Tensor:
+        return crops_for(self._runtime, faces, squares, _SIZE_PX, Resampling.BILINEAR)
+
+    def __call__(self, crops: Array | Tensor) -> Array:
+        """RGB bytes [n, 224, 224, 3] to the 6D form of each head's rotation, [n, 6]."""
         with self._runtime.inference():
             return to_numpy(self._model(self._runtime.images(crops, _IMAGENET_MEAN, _IMAGENET_STD)))

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from egocache.pipeline.backbones.bundled import vad_files
+from egocache.pipeline.backbones.weights import SILERO_VAD
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform
 
 STEP_SAMPLES = 512
@@ -28,7 +28,7 @@ class VoiceDetector:
     """It runs on the CPU in float32: the network is too small to gain from anything else."""
 
     def __init__(self) -> None:
-        self._weights = load_file(vad_files()["vad"])
+        self._weights = load_file(SILERO_VAD.files()["vad"])
         self._lstm = nn.LSTM(128, 128).eval()
         cell = {name: tensor for name, tensor in self._weights.items() if name.startswith("lstm_cell.")}
         self._lstm.load_state_dict({f"{name.removeprefix('lstm_cell.')}_l0": tensor for name, tensor in cell.items()})

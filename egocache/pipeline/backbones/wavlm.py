@@ -21,7 +21,7 @@ _FIRST_STEP_SAMPLES = 400  # the convolutions' reach; they are not padded
 class WaveformEncoder:
     def __init__(self, files: Mapping[str, Path], runtime: Runtime, layer: int) -> None:
         used = ("feature_", "encoder.")  # not the embedding that masks steps in training
-        model = load_pretrained(transformers.AutoModel, files["weights"], used, trust_remote_code=False)
+        model = load_pretrained(transformers.AutoModel, files["weights"], used)
         if 0 < layer < len(model.encoder.layers):
             model.encoder.layers = model.encoder.layers[:layer]
             if model.config.do_stable_layer_norm:  # such a model normalises after its last layer

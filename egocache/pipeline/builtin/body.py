@@ -19,6 +19,7 @@ from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.face import Sightings
 from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
 from egocache.support.arrays import Array, Floats
+from egocache.support.markers import Precision
 
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
@@ -37,7 +38,10 @@ class Body(ParticipantStage):
 
     class Settings(ImageSettings, ParticipantSettings):
         model: str = Field(RESNET_18.repository, description="A Hub name or a local folder")
-        library: Library = Field("timm", description="Whose files the model has: timm or open_clip")
+        library: Library = Field(
+            "timm", description="timm or open_clip. A model of transformers is recognised by itself"
+        )
+        precision: Precision = "auto"
 
     def files(self) -> dict[str, Path]:
         return ImageModel.of(self.settings).files

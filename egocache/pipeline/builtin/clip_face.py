@@ -10,8 +10,8 @@ from pydantic import Field
 
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
-from egocache.pipeline.backbones.bundled import mtcnn_files
 from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings
+from egocache.pipeline.backbones.weights import MTCNN
 from egocache.pipeline.builtin.landmark_pose import fit_rotation
 from egocache.pipeline.faces import Face, boxes_of, crop_all, squares_around
 from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
@@ -31,7 +31,7 @@ class ClipFace(ParticipantStage):
         margin: float = Field(0.2, ge=0, le=0.5, description="Added on each side of the box")
 
     def files(self) -> dict[str, Path]:
-        return ImageModel.of(self.settings).files | mtcnn_files()
+        return ImageModel.of(self.settings).files | MTCNN.files()
 
     def columns(self) -> dict[str, Column]:
         width = ImageModel.of(self.settings).width

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
-from egocache.pipeline.backbones.bundled import mtcnn_files
+from egocache.pipeline.backbones.weights import MTCNN
 from egocache.pipeline.faces import Face
 from egocache.pipeline.stage import FaceSettings, FaceStage
 from egocache.support.arrays import Array
@@ -27,7 +27,7 @@ class Landmarks(FaceStage):
         min_confidence: float = Field(MIN_CONFIDENCE, ge=0, le=1, description="Less sure points are masked")
 
     def files(self) -> dict[str, Path]:
-        return mtcnn_files()
+        return MTCNN.files()
 
     def columns(self) -> dict[str, Column]:
         # x and y of each point in turn, in pixels of the upright picture; of a pair, the left in the picture first

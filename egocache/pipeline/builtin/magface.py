@@ -9,8 +9,7 @@ from pydantic import Field
 
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
-from egocache.pipeline.backbones.bundled import mtcnn_files
-from egocache.pipeline.backbones.weights import MAGFACE
+from egocache.pipeline.backbones.weights import MAGFACE, MTCNN
 from egocache.pipeline.builtin.landmarks import MIN_CONFIDENCE
 from egocache.pipeline.faces import Face, boxes_of
 from egocache.pipeline.stage import Precision
@@ -42,7 +41,7 @@ class MagFace(ParticipantStage):
         precision: Precision = "auto"
 
     def files(self) -> dict[str, Path]:
-        return {"weights": MAGFACE.fetch(self.settings.weights, _check_download), **mtcnn_files()}
+        return {"weights": MAGFACE.fetch(self.settings.weights, _check_download), **MTCNN.files()}
 
     def columns(self) -> dict[str, Column]:
         return {

@@ -12,11 +12,11 @@ from egocache.cache_schema.entry import Entry, Steps
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.sealed import TEXT
 from egocache.cache_schema.seen import Seen
-from egocache.pipeline.backbones.model_config import read_config
+from egocache.pipeline.backbones.model_config import FastPrecision, read_config
 from egocache.pipeline.backbones.roberta.dialogue import TURN_TYPES, ContextSettings, Dialogue
 from egocache.pipeline.backbones.roberta.finetuned import FineTuning
 from egocache.pipeline.backbones.weights import ROBERTA_BASE, hub_file
-from egocache.pipeline.stage import DerivedStage, Precision
+from egocache.pipeline.stage import DerivedStage
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.support.arrays import Array
 from egocache.support.errors import InputError
@@ -35,7 +35,7 @@ _REMEMBERED_CONTEXTS = 8192  # the clips of one conversation, each with another 
 
 class RobertaSettings(ContextSettings):
     model: str = Field(ROBERTA, description="A Hugging Face name, a local folder, or the output of `finetune`")
-    precision: Precision = "auto"
+    precision: FastPrecision = "fast"
 
 
 class Roberta(DerivedStage):
@@ -87,13 +87,17 @@ class Roberta(DerivedStage):
         return {"values": Column.of("float16", feature=self.config["hidden_size"]), "context": Column(TEXT)}
 
     def load(self, runtime: "Runtime") -> None:
+        from egocache.pipeline.backbones.int8 import round_linears
+        from egocache.pipeline.backbones.kernels import pack_linears
         from egocache.pipeline.backbones.roberta.context_tokens import ContextTokenizer
         from egocache.pipeline.backbones.roberta.encoder import RobertaEncoder
 
         files = self.files()
         with_types = self._fine_tuning is not None and self.config["type_vocab_size"] == len(TURN_TYPES)
         self._tokenize = ContextTokenizer(files["tokenizer"], self.settings, with_types)
-        self._encoder = runtime.prepare(RobertaEncoder(files["weights"], self._tokenize))
+        encoder = runtime.prepare(RobertaEncoder(files["weights"], self._tokenize))
+        round_linears(encoder, files["weights"], self.settings.precision, runtime)
+        self.encoder = pack_linears(encoder)
         self._runtime = runtime
         self._features: dict[Context, Array] = {}
         self._warn_once = cache(log.warning)
@@ -124,7 +128,7 @@ class Roberta(DerivedStage):
 
         def encode(batch: slice) -> None:
             with self._runtime.inference():
-                self._features.update(zip(new[batch], to_numpy(self._encoder(new[batch])), strict=True))
+                self._features.update(zip(new[batch], to_numpy(self.encoder(new[batch])), strict=True))
 
         self._runtime.in_batches(len(new), encode)
 

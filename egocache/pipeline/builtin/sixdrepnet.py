@@ -48,7 +48,8 @@ class SixDRepNetPose(FaceStage):
         self._regressor = PoseRegressor(self.files()["weights"], runtime)
 
     def encode(self, faces: Sequence[Face], upstream: Mapping[str, Steps]) -> dict[str, Array]:
-        return pose_columns(rotation_from_6d(self._regressor(faces, head_squares(faces, self.settings.margin))))
+        crops = self._regressor.crop(faces, head_squares(faces, self.settings.margin))
+        return pose_columns(rotation_from_6d(self._regressor(crops)))
 
     def interpolate(self, before: Steps, after: Steps, time_s: Floats) -> dict[str, Array]:
         share = (time_s - before.time_s) / (after.time_s - before.time_s)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from egocache.cache_schema.annotations import Span
+from egocache.cache_schema.annotations import Facet, Span
 from egocache.cache_schema.entry import Steps
-from egocache.cache_schema.recipe import Column, Facet
+from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.sealed import TEXT
 from egocache.pipeline.backbones.weights import SILERO_VAD, WHISPER_SMALL, hub_file
 from egocache.pipeline.backbones.whisper.language import choose_language, speech_sample
@@ -33,7 +33,7 @@ _FILENAMES = {
     "weights": "model.safetensors",
 }
 # Whisper's settings must not make another recipe where it is not used. Stored keys hold these values.
-_WITHOUT_WHISPER = {"source": "dataset", "language": "en"}
+_WITHOUT_WHISPER = {"source": "dataset", "language": "en", "precision": "auto"}
 
 
 class TranscriptSettings(WhisperBackbone):
@@ -92,8 +92,9 @@ class Transcript(UtteranceStage):
         """Loaded for the first sound, as there may be none."""
         from egocache.pipeline.backbones.whisper.transcriber import Transcriber
 
-        transcriber = Transcriber(self._whisper_files(), self._runtime, self.settings.padding_stride)
-        if (language := self.settings.language) not in (known := ["clip", "auto", *transcriber.decoder.languages]):
+        settings = self.settings
+        transcriber = Transcriber(self._whisper_files(), self._runtime, settings.padding_stride, settings.precision)
+        if (language := settings.language) not in (known := ["clip", "auto", *transcriber.decoder.languages]):
             raise InputError(f"This Whisper model has no language '{language}'. {suggest(language, known)}")
         return transcriber
 

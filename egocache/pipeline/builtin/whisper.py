@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field, model_validator
 
 from egocache.cache_schema.recipe import Column
-from egocache.pipeline.backbones.model_config import Layer, check_layer, read_config
+from egocache.pipeline.backbones.model_config import FastPrecision, Layer, check_layer, read_config
 from egocache.pipeline.backbones.weights import WHISPER_SMALL, hub_file
-from egocache.pipeline.stage import AudioSettings, AudioStage, Precision, Speech
+from egocache.pipeline.stage import AudioSettings, AudioStage, Speech
 from egocache.support.arrays import Array
+from egocache.support.markers import Exact
 from egocache.support.settings import Settings
 
 if TYPE_CHECKING:
@@ -21,20 +22,20 @@ WHISPER = WHISPER_SMALL.repository
 
 class WhisperBackbone(Settings):
     model: str = Field(WHISPER, description="A Hugging Face name or a local folder")
-    padding_stride: int = Field(
+    padding_stride: Annotated[int, Exact(1)] = Field(
         5,
         ge=1,
         le=50,
         description="Keep one padding step in this many. 1 is exact, and the default for another model or layer",
     )
-    precision: Precision = "auto"
+    precision: FastPrecision = "fast"
 
     @model_validator(mode="before")
     @classmethod
     def _exact_unless_measured(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Thinning is measured to suit Whisper-small's last layer. It suits Whisper-tiny far less."""
+        """Thinning and int8 are measured to suit Whisper-small's last layer. Thinning suits Whisper-tiny far less."""
         is_measured = values.get("model", WHISPER) == WHISPER and str(values.get("layer", -1)) == "-1"
-        return values if is_measured else {"padding_stride": 1, **values}
+        return values if is_measured else {"padding_stride": 1, "precision": "auto", **values}
 
 
 class WhisperSettings(WhisperBackbone, AudioSettings):
@@ -61,10 +62,16 @@ class Whisper(AudioStage):
         return {"values": Column.of("float16", feature=config["d_model"])}
 
     def load(self, runtime: "Runtime") -> None:
+        from transformers import WhisperModel
+
+        from egocache.pipeline.backbones.pretrained import load_pretrained
         from egocache.pipeline.backbones.whisper.encoder import WhisperEncoder
 
-        settings = self.settings
-        self.encoder = WhisperEncoder.load(self.files()["weights"], runtime, settings.padding_stride, settings.layer)
+        settings, weights = self.settings, self.files()["weights"]
+        stock = load_pretrained(WhisperModel, weights, used="encoder.").encoder
+        self.encoder = WhisperEncoder(
+            stock, weights, runtime, settings.padding_stride, settings.precision, settings.layer
+        )
 
     def encode(self, speech: Sequence[Speech]) -> list[dict[str, Array]]:
         """`transcript` leaves the steps of the windows that it has encoded in this pass."""

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from egocache.cache_schema.recipe import Column
+from egocache.cache_schema.traits import Role
 from egocache.pipeline.builtin.whisper import Whisper, WhisperSettings
 from egocache.pipeline.media import noise
 from egocache.pipeline.media.audio import Waveform
@@ -36,7 +37,7 @@ class WhisperNoisy(Whisper):
     file_settings = ("model", "noise")
     follows = "whisper"
     purpose: ClassVar[noise.Purpose] = "training"
-    role = "training noise"
+    role: Role = "training noise"
     evaluation_noise = None
 
     @property

@@ -1,4 +1,4 @@
-"""Any open_clip or timm model as a stage's backbone."""
+"""Any open_clip, timm or transformers model as a stage's backbone."""
 
 import json
 
@@ -7,7 +7,7 @@ import open_clip
 import pytest
 import timm
 import torch
-from image_models import save_open_clip, save_timm
+from image_models import save_open_clip, save_timm, save_transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from skimage.data import astronaut
@@ -59,6 +59,23 @@ def test_a_timm_model_gives_what_timm_hands_its_classifier(tmp_path, face, archi
         stock = model.forward_head(model.forward_features(preprocess(face)[None]), pre_logits=True)
     np.testing.assert_allclose(embed(tmp_path / "model", "timm"), stock, rtol=2e-3, atol=1e-5)
     assert embed(tmp_path / "model", "timm", stage="clip").shape == stock.shape
+
+
+@pytest.mark.parametrize(
+    ("kind", "library", "features"),
+    [
+        ("Dinov2", "timm", lambda model, pixels: model(pixels).pooler_output),
+        ("ViT", "open_clip", lambda model, pixels: model.vit(pixels).last_hidden_state[:, 0]),
+        ("CLIP", "transformers", lambda model, pixels: model.get_image_features(pixels).pooler_output),
+        ("ResNet", "timm", lambda model, pixels: model(pixels).pooler_output[..., 0, 0]),
+    ],
+)
+def test_a_transformers_model_is_recognised_whichever_library_is_set(tmp_path, face, kind, library, features):
+    model, processor = save_transformers(tmp_path / "model", kind)
+    resized = face.resize((32, 32), Image.Resampling.BILINEAR)
+    with torch.no_grad():
+        stock = features(model, processor(resized, return_tensors="pt").pixel_values)
+    np.testing.assert_allclose(embed(tmp_path / "model", library), stock, rtol=2e-3, atol=1e-4)
 
 
 def test_another_normalisation_is_another_recipe(tmp_path, face):

@@ -28,7 +28,7 @@ def test_a_steady_turn_is_recovered_in_every_frame_from_a_third_of_them(tmp_path
     """In place of the network, a box's x is its yaw in degrees. `b` follows `a` at once, and has a gap."""
     encoded = []
 
-    def regress(_, faces, squares):
+    def regress(_, faces):
         encoded.extend(faces)
         return (
             Rotation.from_euler("y", [[face.box[0]] for face in faces], degrees=True)
@@ -38,6 +38,7 @@ def test_a_steady_turn_is_recovered_in_every_frame_from_a_third_of_them(tmp_path
         )
 
     monkeypatch.setattr(PoseRegressor, "__init__", lambda *_: None)
+    monkeypatch.setattr(PoseRegressor, "crop", lambda _, faces, squares: faces)
     monkeypatch.setattr(PoseRegressor, "__call__", regress)
     yaw = {("a", frame): frame / 4 for frame in range(150)}
     yaw |= {("b", frame): 30 + 5 * (frame > 160) for frame in range(150, 180) if frame != 160}

@@ -10,7 +10,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from egocache.pipeline.backbones.kernels import pack_linears
+from egocache.pipeline.backbones.kernels import linear_with, pack_linears
 from egocache.pipeline.backbones.pretrained import loading
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.backbones.whisper.steps import Decoding
@@ -35,8 +35,7 @@ class WhisperDecoder:
             self._task = [rules["task_to_id"]["transcribe"]] if self._languages else []
             self._task.append(rules["no_timestamps_token_id"])
 
-        vocabulary = nn.Linear(1, 1, bias=False)
-        vocabulary.weight = nn.Parameter(decoder.embed_tokens.weight.detach())
+        vocabulary = linear_with(decoder.embed_tokens.weight, None)
         self._decoder = pack_linears(runtime.prepare(decoder))
         self._vocabulary = pack_linears(runtime.prepare(nn.Sequential(vocabulary)))
         self._runtime = runtime

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu
 from torch.nn.utils.rnn import pad_sequence
 
-from egocache.pipeline.backbones.kernels import attend, pack_linears
-from egocache.pipeline.backbones.pretrained import load_pretrained
+from egocache.pipeline.backbones.int8 import round_linears
+from egocache.pipeline.backbones.kernels import Block, linear_with, pack_linears
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform
 from egocache.support.arrays import Array
@@ -30,20 +30,19 @@ _RAMP_STEPS = 160  # after those, the stride grows to its full size over this ma
 
 
 class WhisperEncoder:
-    def __init__(self, encoder: Any, weights: Path, runtime: Runtime, padding_stride: int, layer: int = -1) -> None:
+    def __init__(
+        self, encoder: Any, weights: Path, runtime: Runtime, padding_stride: int, precision: str, layer: int = -1
+    ) -> None:
         """`layer` counts as transformers' `hidden_states` do, in which only the last is normalised."""
         if 0 < layer < len(encoder.layers):
             encoder.layers, encoder.layer_norm = encoder.layers[:layer], nn.Identity()
-        self._encoder = pack_linears(runtime.prepare(encoder))
+        encoder.layers = nn.ModuleList(map(_block, encoder.layers))
+        round_linears(runtime.prepare(encoder), weights, precision, runtime)
+        self.network = pack_linears(encoder)
         self._log_mel = transformers.WhisperFeatureExtractor(feature_size=encoder.config.num_mel_bins)
         self._runtime, self._stride = runtime, padding_stride
         # Encoders with equal identities give the same steps.
-        self.identity = weights.resolve(), len(encoder.layers), padding_stride, runtime.dtype
-
-    @classmethod
-    def load(cls, weights: Path, runtime: Runtime, padding_stride: int, layer: int) -> "WhisperEncoder":
-        model = load_pretrained(transformers.WhisperModel, weights, used="encoder.")
-        return cls(model.encoder, weights, runtime, padding_stride, layer)
+        self.identity = weights.resolve(), len(encoder.layers), padding_stride, runtime.precision
 
     def __call__(self, waveforms: Sequence[Waveform]) -> list[Array]:
         """[steps, width] for each waveform: the steps that hold sound, without those of the padding."""
@@ -60,7 +59,7 @@ class WhisperEncoder:
 
     def _encode(self, waveforms: Sequence[Waveform], token_count: int) -> Tensor:
         """The first `token_count` of the steps that thinning keeps."""
-        device, dtype = self._runtime.device, self._runtime.dtype
+        device = self._runtime.device
         lengths = list(map(_step_count, waveforms))
         computed_steps = min(max(lengths) + _RINGING_STEPS, _WINDOW_STEPS)
         mel = self._log_mel(
@@ -77,18 +76,18 @@ class WhisperEncoder:
 
         with self._runtime.inference():
             hidden = self._embed(mel, positions)
-            *layers, last = self._encoder.layers
+            *layers, last = self.network.layers
             for layer in layers:
-                hidden = _apply(layer, hidden, bias, hidden.shape[1], dtype)
-            return self._encoder.layer_norm(_apply(last, hidden, bias, token_count, dtype))
+                hidden = layer(hidden, bias=bias)
+            return self.network.layer_norm(last(hidden, token_count, bias))
 
     def _embed(self, mel: Tensor, positions: Tensor) -> Tensor:
         """Padding beyond `mel` repeats its last step but one; the very last step feels the window's edge."""
-        steps = gelu(self._encoder.conv2(gelu(self._encoder.conv1(mel)))).transpose(1, 2)
+        steps = gelu(self.network.conv2(gelu(self.network.conv1(mel)))).transpose(1, 2)
         edge = steps.shape[1] - 1
         source = torch.where(positions == _WINDOW_STEPS - 1, edge, positions.clamp(max=edge - 1))
         # The float32 position table starts a float32 residual stream; in bfloat16 some steps are ruined.
-        return steps.take_along_dim(source[..., None], dim=1) + self._encoder.embed_positions.weight[positions]
+        return steps.take_along_dim(source[..., None], dim=1) + self.network.embed_positions.weight[positions]
 
 
 def sounding_steps(steps: Tensor, waveforms: Sequence[Waveform]) -> list[Array]:
@@ -124,16 +123,14 @@ def _bias(weights: Tensor, runtime: Runtime) -> Tensor:
     return bias
 
 
-def _apply(layer: Any, hidden: Tensor, bias: Tensor | None, query_count: int, dtype: torch.dtype) -> Tensor:
-    """One encoder layer, for the first `query_count` tokens only. It adds to `hidden` in place."""
+def _block(layer: Any) -> Block:
     attention = layer.self_attn
-    normed = layer.self_attn_layer_norm(hidden).to(dtype)
-    attended = attend(
-        attention.q_proj(normed[:, :query_count]),
-        attention.k_proj(normed),
-        attention.v_proj(normed),
-        attention.num_heads,
-        None if bias is None else bias[:, :query_count],
+    query, key, value = attention.q_proj, attention.k_proj, attention.v_proj
+    weight = torch.cat([query.weight, key.weight, value.weight])
+    bias = torch.cat([query.bias, torch.zeros_like(query.bias), value.bias])  # the keys have none
+    return Block(
+        project=nn.Sequential(layer.self_attn_layer_norm, linear_with(weight, bias)),
+        head_count=attention.num_heads,
+        after_attention=attention.out_proj,
+        feed_forward=nn.Sequential(layer.final_layer_norm, layer.fc1, layer.activation_fn, layer.fc2),
     )
-    hidden = hidden[:, :query_count].add_(attention.out_proj(attended))
-    return hidden.add_(layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(hidden)))))

@@ -26,9 +26,9 @@ class Transcription(NamedTuple):
 
 
 class Transcriber:
-    def __init__(self, files: Mapping[str, Path], runtime: Runtime, padding_stride: int) -> None:
+    def __init__(self, files: Mapping[str, Path], runtime: Runtime, padding_stride: int, precision: str) -> None:
         model = load_pretrained(transformers.WhisperModel, files["weights"])
-        self.encoder = WhisperEncoder(model.encoder, files["weights"], runtime, padding_stride)
+        self.encoder = WhisperEncoder(model.encoder, files["weights"], runtime, padding_stride, precision)
         self.decoder = WhisperDecoder(model.decoder, files, runtime)
         self._detector = VoiceDetector()
 
