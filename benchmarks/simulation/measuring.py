@@ -1,7 +1,5 @@
 """What the speed benchmarks share: a stopwatch, agreement, and models that need no download."""
 
-import os
-import platform
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +20,7 @@ from tokenizers.processors import RobertaProcessing
 from egocache.pipeline.backbones.weights import hub_file
 from egocache.support.errors import InputError
 from egocache.support.files import write_json
-from egocache.support.hardware import choose_device, fastest_dtype
+from egocache.support.hardware import choose_device, device_name, fastest_dtype
 
 SHARED = Path(__file__).resolve().parents[3] / "shared/data"
 DEVICE = choose_device("auto")
@@ -34,8 +32,10 @@ transformers.logging.disable_progress_bar()
 
 
 def hardware() -> str:
-    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else platform.machine()
-    return f"{name}, {os.cpu_count()} cores, torch {torch.__version__}, auto precision {fastest_dtype(DEVICE)}"
+    name = device_name(DEVICE)
+    return (
+        f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, auto precision {fastest_dtype(DEVICE)}"
+    )
 
 
 @dataclass
@@ -46,11 +46,17 @@ class Time:
     def __add__(self, other: "Time") -> "Time":
         return Time(self.wall_s + other.wall_s, self.cpu_s + other.cpu_s)
 
+    def __sub__(self, other: "Time") -> "Time":
+        return Time(self.wall_s - other.wall_s, self.cpu_s - other.cpu_s)
+
     def __str__(self) -> str:
         return f"{self.wall_s:.1f} s (CPU {self.cpu_s:.1f} s)"
 
+    def ratio_to(self, ours: "Time") -> str:
+        return f"{self.wall_s / ours.wall_s:.2f}x (CPU {self.cpu_s / ours.cpu_s:.2f}x)"
+
     def against(self, usual: "Time") -> str:
-        return f"{self}, {usual.wall_s / self.wall_s:.1f}x (CPU {usual.cpu_s / self.cpu_s:.1f}x)"
+        return f"{self}, {usual.ratio_to(self)}"
 
 
 @contextmanager
@@ -115,6 +121,16 @@ def published_or_seeded(name: str, scratch: Path) -> str:
 
 def new_pose_model() -> SixDRepNet:
     return SixDRepNet(backbone_name="RepVGG-B1g2", backbone_file="", deploy=True, pretrained=False).eval()
+
+
+def save_seeded_pose_model(path: Path) -> Path:
+    torch.manual_seed(0)
+    model = new_pose_model()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight)
+    torch.save(model.state_dict(), path)
+    return path
 
 
 def whisper_small_config() -> transformers.WhisperConfig:
