@@ -132,7 +132,7 @@ def test_long_utterances_join_their_windows_and_missing_sound_is_masked(tmp_path
 
     monkeypatch.setattr(Transcriber, "__call__", lengths)
     media = write_video(tmp_path / "a.wav", [], [(0, np.zeros(16000 * 40))], rate_hz=16000)
-    lines = [("heard", 0, 35, "x"), ("heard", 50, 51, "x"), ("no-media", 0, 1, " Given "), ("no-media", 1, 2, "")]
+    lines = [("heard", 0, 35, "x"), ("heard", 40.2, 41, "x"), ("no-media", 0, 1, " Given "), ("no-media", 1, 2, "")]
     rows = [
         {"clip": clip, "speaker": "a", "start": start, "end": end, "text": text} for clip, start, end, text in lines
     ]
