@@ -56,10 +56,8 @@ class Graph:
         return {*self.stages, *(stage.follows for stage in self.stages.values() if stage.follows)}
 
     def needs_media(self, name: str) -> bool:
-        stage = self.stages[name]
-        return ("media" in stage.reads and stage.needs_media) or any(
-            map(self.needs_media, self._upstream[name].values())
-        )
+        stage, upstream = self.stages[name], self._upstream[name].values()
+        return ("media" in stage.reads and stage.needs_media) or any(map(self.needs_media, upstream))
 
     def recipe(self, name: str) -> Recipe:
         """It holds its weights' digests, so they are downloaded if need be."""

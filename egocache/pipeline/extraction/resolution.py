@@ -1,6 +1,7 @@
 """Which recipes a request means in a given cache, with the weights that can be had."""
 
 from collections.abc import Sequence
+from itertools import product
 
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.recipe import IMPORTED, Recipe, in_order
@@ -28,8 +29,10 @@ class Resolution:
         fixed = [*request.recipes, *(Cache(store.root).recipe(stage.reference) for stage in pinned)]
         self._refuse_changes(fixed)
         self._graph = self._graph_of(fresh)
-        if not has_media:
-            fresh = self._without_optional_media(fresh)
+        optional = [] if has_media else [stage for stage in fresh if stage.is_optional]
+        if left_out := [stage.reference for stage in optional if self._graph.needs_media(name_of(stage.reference))]:
+            log.info("No clip has media, so these optional inputs are left out: %s", ", ".join(left_out))
+            fresh = [stage for stage in fresh if not (stage.is_optional and stage.reference in left_out)]
 
         self.recipes = [relocated(recipe, request.settings) for recipe in fixed]
         self.for_every_split = list(self.recipes)  # those that are not just for training
@@ -51,18 +54,12 @@ class Resolution:
         return "@" in reference or (reference in self._current and reference not in {*defined, *STAGES.names()})
 
     def _refuse_changes(self, fixed: Sequence[Recipe]) -> None:
-        for marker in self._request.marked:
-            for recipe in in_order(fixed):
-                if IMPORTED in recipe.files:
-                    continue
-                if (
-                    not marker.values_in(STAGES.find(reference_of(recipe)).Settings).items()
-                    <= values_of(recipe).items()
-                ):
-                    raise InputError(
-                        f"{marker.option} would make another recipe than {recipe.name}. "
-                        "Leave it out, or name the stage alone."
-                    )
+        """Refuse an option such as `--exact` if a recipe that cannot change does not already meet it."""
+        computed = [recipe for recipe in in_order(fixed) if IMPORTED not in recipe.files]
+        for marker, recipe in product(self._request.marked, computed):
+            wanted = marker.values_in(STAGES.find(reference_of(recipe)).Settings)
+            if not wanted.items() <= values_of(recipe).items():
+                raise InputError(f"{marker.option} would change {recipe.name}. Leave it out, or name the stage alone.")
 
     def _graph_of(self, stages: Sequence[RequestedStage]) -> Graph:
         by_context = sorted(stages, key=lambda stage: stage.context_s)  # so the longest counts
@@ -70,24 +67,13 @@ class Resolution:
         references = [name for stage in stages for name in (stage.reference, stage.fallback) if name]
         return Graph(references, self._request.settings, self._request.marked, self._stored, context_s)
 
-    def _without_optional_media(self, stages: Sequence[RequestedStage]) -> list[RequestedStage]:
-        left_out = [
-            stage for stage in stages if stage.is_optional and self._graph.needs_media(name_of(stage.reference))
-        ]
-        if left_out:
-            names = ", ".join(stage.reference for stage in left_out)
-            log.info("No clip has media, so these optional inputs are left out: %s", names)
-        return [stage for stage in stages if stage not in left_out]
-
     def _detectors(self, fixed: Sequence[Recipe], fresh: Sequence[RequestedStage]) -> Detectors:
         """They get the settings that no other stage takes, and any that they do not take either are refused."""
         stages, settings = self._graph.stages, dict[str, dict[str, object]]()
+        for_features = self._graph.names_in_use - {name for name in stages if stages[name].role == "detection"}
         for name, values in self._request.settings.items():
-            is_for_features = name in self._graph.names_in_use and not (
-                name in stages and stages[name].role == "detection"
-            )
             moved = {key for recipe in in_order(fixed) if recipe.stage == name for key in recipe.locations}
-            if not is_for_features and values.keys() - moved:
+            if name not in for_features and values.keys() - moved:
                 settings[name] = values
         names = [name_of(stage.reference) for stage in fresh]
         named = [recipe for recipe in self.recipes if recipe.traits.detects]

@@ -12,6 +12,7 @@ from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.pipeline.extraction.graph import STAGES, build
 from egocache.pipeline.stage import DerivedStage, Earlier, Exact, FormerDefault, InFloat32, Precision
+from egocache.support.errors import InputError
 from egocache.support.settings import Settings
 
 
@@ -87,6 +88,17 @@ def test_exact_and_float32_set_the_declared_values(extract):
     assert extract(Upgraded, exact=True)[1] == Upgraded(stride=1, int8=False)
     assert extract(Upgraded, float32=True)[1] == Upgraded(precision="float32", int8=False)
     assert extract(Upgraded, exact=True, settings={"leader.stride": 2})[1].stride == 2
+
+
+def test_exact_refuses_a_named_recipe_that_is_not(extract, tmp_path):
+    extract(Upgraded)
+    with pytest.raises(InputError, match="--exact would change leader@"):
+        extract(Upgraded, egocache.open(tmp_path / "cache").recipe("leader").name, exact=True)
+
+
+def test_a_new_leader_matches_the_follower_that_the_cache_holds(extract):
+    extract(Released, "follower")
+    assert extract(Upgraded, "follower", "leader") == (1, Upgraded(language="en", int8=False))
 
 
 def test_a_new_follower_matches_the_leader_that_the_cache_holds(extract):
