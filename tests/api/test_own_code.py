@@ -28,7 +28,7 @@ class Echo(ParticipantStage):
 
 @pytest.fixture(scope="module")
 def features(tmp_path_factory):
-    return fabricated.build(tmp_path_factory.mktemp("own"), ["train", "val"], stages=["whisper"])
+    return fabricated.build(tmp_path_factory.mktemp("own"), ["train", "val"], stages=["whisper"], with_sound=True)
 
 
 def train(cache, right, wrong):

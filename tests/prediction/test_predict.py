@@ -170,7 +170,9 @@ def test_what_predict_keeps_is_private_even_if_it_was_not(run):
 
 
 def test_speech_is_detected_for_a_run_that_reads_only_turn_taking():
-    egocache.train_head("social", out="run", settings={"epochs": 1}, cache=fabricated.build(Path.cwd(), stages=()))
+    egocache.train_head(
+        "social", out="run", settings={"epochs": 1}, cache=fabricated.build(Path.cwd(), ["train"] * 3, stages=())
+    )
     assert any(verdict.score for verdict in egocache.predict("run", TALK).utterances)
     assert egocache.extract(TALK, needed_by="run", cache="other").computed
     assert len(egocache.open("other").utterances)

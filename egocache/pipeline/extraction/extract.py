@@ -49,14 +49,12 @@ class ExtractReport:
         return "\n".join(lines)
 
 
-def extract(store: Store, request: Request, device: str, cluster: Cluster | None = None, *OLD: object) -> ExtractReport:
+def extract(store: Store, request: Request, device: str, cluster: Cluster | None = None) -> ExtractReport:
     """Compute what the request needs and the cache lacks. Afterwards its recipes are the ones that readers get.
 
     Clips that lack the boxes or utterances which the recipes read have them detected first. Neither a failed clip nor a
     stage without its weights stops the others.
     """
-    if OLD:
-        return extract(store, Request(recipes=request, splits=device), cluster)  # type: ignore[arg-type]
     try:
         with store.workspace() as workspace:
             planner = Planner(store, fresh_catalog(store, workspace), request)
