@@ -48,13 +48,16 @@ def _compare(cache: Reader, root: Path) -> WatchedFiles | None:
     """The dataset's files as they are. If the catalog differs from them, the likely ones count as changed."""
     from egocache.pipeline.sources.finding import read_datasets  # most caches never need the sources
 
-    reading = next((reading for reading in read_datasets(root) if reading.root == root), None)
-    if reading is None:
-        return None
-    files = WatchedFiles.of(root, reading.depends_on)
-    if not _agrees(cache.stored_catalog, reading):
+    files = None
+    for path in [root, *sorted(root.glob("v?/annotations*"))]:  # any of an Ego4D download's may have been ingested
+        for reading in read_datasets(path):
+            if reading.root == root and _agrees(cache.stored_catalog, reading):
+                return WatchedFiles.of(path, reading.depends_on)
+            if reading.root == root:
+                files = files or WatchedFiles.of(path, reading.depends_on)
+    if files:
         written_ns = (cache.store.catalogs / str(cache.catalog_key)).stat().st_mtime_ns
-        newer = [path for path in files.found if Path(path).stat().st_mtime_ns > written_ns]
+        newer = [file for file in files.found if Path(file).stat().st_mtime_ns > written_ns]
         files.found.update(dict.fromkeys(newer or files.found, ("", "")))
     return files
 
