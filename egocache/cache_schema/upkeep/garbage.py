@@ -165,6 +165,8 @@ class _Sweep:
             clip_id = made_for.id if made_for else read_attributes(entry)["clip"]
         except (DamagedError, KeyError):
             return "", ""  # nothing can read it
+        if (failure := self._store.failure(entry.name)) and failure.damaged:
+            return clip_id, ""
         if any(IMPORTED in source.files for source in recipe.lineage):
             return clip_id, "imported features cannot be made again"
         places = [place for source in recipe.lineage for place in source.locations.values()]
@@ -173,9 +175,9 @@ class _Sweep:
         now = self._clips.get(clip_id)
         if not (clip := now or made_for):
             return clip_id, "no catalog lists this clip"
-        is_taken_over = now and made_for and now.facets["media"] == made_for.facets["media"]
-        if made_for and made_for.source not in self._sources and not is_taken_over:
-            return clip_id, f"its dataset, {made_for.source}, is no longer in the catalog"
+        is_same_video = now and made_for and now.facets["media"] == made_for.facets["media"]
+        if made_for and not is_same_video and (made_for.source != clip.source or clip.source not in self._sources):
+            return clip_id, f"it belongs to {made_for.source}, which may be ingested again"
         had_media = bool((made_for or clip).media) and "media" in recipe.inputs(clip.facets)
         if had_media and not (clip.media and clip.media.is_within_reach):
             return clip_id, "its video is out of reach, so its features cannot be made again"
