@@ -117,7 +117,7 @@ class Clip(msgspec.Struct, frozen=True, kw_only=True):
     def with_annotations(
         self, facets: Collection[Facet], digests: Mapping[Facet, str], detected: dict[Facet, str]
     ) -> "Clip":
-        """With these facets taken from `digests`. Text goes with its spans."""
+        """A copy whose `facets` are taken from `digests`. Text goes with its spans."""
         taken = {f: digest for f, digest in digests.items() if ("spans" if f == "text" else f) in facets}
         media = self._media_identity if detected else ""
         return replace(self, annotations=self.annotations | taken, detected=detected, detected_in=media)
@@ -127,7 +127,7 @@ class Clip(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def digest_annotations(utterances: list[Utterance], faces: Boxes, bodies: Boxes) -> dict[Facet, str]:
-    """By value, so it does not matter where they came from or in which order."""
+    """Digests of the annotations' values, so it does not matter where they came from or in which order."""
     ordered = sorted(utterances, key=lambda utterance: utterance.span)
     return {
         "spans": digest_json([utterance.span for utterance in ordered]),

@@ -36,7 +36,7 @@ def entry_path(store: Store, recipe: Recipe, clip: Clip) -> Path:
 
 
 def standing(store: Store, recipe: Recipe, clip: Clip) -> Standing:
-    """Quick: it compares file sizes, not checksums, and does not tell stale from absent."""
+    """Whether one entry can be read. To be quick it checks file sizes only, and calls a stale entry absent."""
     path = entry_path(store, recipe, clip)
     failure = store.failure(path.name)
     if not path.exists():

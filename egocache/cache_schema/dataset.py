@@ -21,6 +21,8 @@ __all__ = ["Batch", "Example", "Stream", "UtteranceDataset", "collate", "select"
 
 
 class Example(NamedTuple):
+    """One utterance to train on or to score."""
+
     clip: str
     span: Span
     label: int | None
@@ -63,7 +65,7 @@ def select(cache: Reader, split: str | None, *, labelled: bool, unknown_speakers
 
 
 class UtteranceDataset(torch.utils.data.Dataset[Item]):
-    """Holds no open file, so DataLoader workers may be forked or spawned."""
+    """Utterances with their features and labels. It keeps no file open, so DataLoader workers may fork or spawn."""
 
     def __init__(
         self,
@@ -86,10 +88,8 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
         for name, recipe in recipes.items():
             self.views[name].check(recipe, for_batches=True)
         clips = list(dict.fromkeys(example.clip for example in examples))
-        self._turns = {
-            clip: Turns([span for span, *_ in cache.catalog.utterances[clip]], cache.catalog.clips[clip].wearer)
-            for clip in (clips if turns else ())
-        }
+        spans = {clip: [span for span, *_ in cache.catalog.utterances[clip]] for clip in clips if turns}
+        self._turns = {clip: Turns(own, cache.catalog.clips[clip].wearer) for clip, own in spans.items()}
         complete = set(cache.complete_clips(recipes.values(), clips, skip_incomplete, fix))
         self.skipped_clips = sorted(set(clips) - complete)
         self.examples = [example for example in examples if example.clip in complete]
@@ -102,6 +102,7 @@ class UtteranceDataset(torch.utils.data.Dataset[Item]):
         return list(dict.fromkeys(example.clip for example in self.examples))
 
     def subset(self, examples: Iterable[Example]) -> Self:
+        """The same streams, for these examples only."""
         subset = copy.copy(self)
         subset.examples = list(examples)
         return subset

@@ -43,6 +43,8 @@ class Failure(msgspec.Struct, frozen=True):
 
 
 class Store:
+    """A cache's folder. Making one touches nothing on disk."""
+
     def __init__(self, root: str | os.PathLike[str]) -> None:
         if url := _URL.fullmatch(os.fspath(root)):  # `Path` has dropped one of its slashes
             slashes = "///" if url["scheme"].lower() == "file" else "//"
@@ -69,7 +71,7 @@ class Store:
         self.state()
 
     def is_unused(self) -> bool:
-        """Absent, empty, or left by a creation that was interrupted."""
+        """Whether the folder is absent, empty, or left by a creation that was interrupted."""
         return not self.root.is_file() and all(
             path.name == _WORK or path.match(".*.partial") for path in self.root.glob("*")
         )
@@ -201,7 +203,7 @@ class Store:
         return [path for path in paths if (path / METADATA).exists() or subgroups(path)]  # else it is being added
 
     def recipes(self, stage: str | None = None) -> list[Recipe]:
-        """Those that can be read. `verify` names the others."""
+        """The recipes that can be read. `verify` names the others."""
         readable = []
         for path in self.recipe_paths(stage):
             with suppress(DamagedError):

@@ -48,11 +48,11 @@ class Features:
 
 @dataclass(frozen=True)
 class View:
-    """The default is the speaker's own steps through the utterance. No view reaches past its end."""
+    """How to read a stage for an utterance. The default gives the speaker's own steps. None reaches past its end."""
 
     window_s: float | None = None  # read this many seconds up to the utterance's end instead
     people: Literal["speaker", "all"] = "speaker"  # "all": the speaker, then each other person who is present
-    rate_hz: float | None = None  # faster streams are averaged onto this rate, and slower ones are held
+    rate_hz: float | None = None  # faster streams are averaged onto this rate, and slower ones are repeated
     pool: Literal["mean", "max"] | None = None  # one step, from those that are present
     extras: tuple[str, ...] = ()  # numeric columns to give beside `values`
 

@@ -132,9 +132,10 @@ def ingest(
             removed += merging.remove_deleted_videos(store, catalog, found.video_folders, replace)
             ids = {clip.id for records in datasets.values() for clip, _ in records} | set(video_ids.values())
             merging.refuse_groups_in_two_cases(catalog, ids)
-            # A video's other clip, in the usual geometry, has not been brought up to date.
-            others = {file for file, is_box_only in merging.whole_files(catalog) if not is_box_only} if box_only else ()
-            catalog.watched |= {source: files for source, files in found.watched.items() if source not in others}
+            if box_only:  # a video's other clip, in the usual geometry, has not been brought up to date
+                usual = merging.whole_files(catalog)
+                found.watched = {path: files for path, files in found.watched.items() if (path, False) not in usual}
+            catalog.watched |= found.watched
             state.catalog = catalog.write(store, workspace)
     return _report(store, catalog, found, ids & catalog.clips.keys(), removed, video_ids)
 

@@ -87,7 +87,7 @@ def read(path: Path) -> Reading:
 
 
 def _splits(folder: Path) -> dict[str, str]:
-    """By clip."""
+    """Each listed clip's split."""
     splits: dict[str, str] = {}
     for split, names in SPLIT_LISTS.items():
         for file in filter(Path.is_file, (folder / name for name in names)):
@@ -116,6 +116,7 @@ def _origins(folder: Path, uids: Set[str]) -> dict[str, Origin]:
 
 def _clip(root: Path, uid: str, frame_count: int, dropped: Counter[str]) -> schema.AnnotatedClip:
     talking_file = root / "result_TTM" / f"{uid}.json"  # a silent clip has none
+    rows = _rows(talking_file, TalkingRow, dropped) if talking_file.exists() else []
     talking = [
         schema.TalkingSegment(
             start_time=row.start_frame / FRAME_RATE_HZ,
@@ -123,7 +124,7 @@ def _clip(root: Path, uid: str, frame_count: int, dropped: Counter[str]) -> sche
             person=None if row.speaker is None else str(row.speaker),
             target=row.target,
         )
-        for row in (_rows(talking_file, TalkingRow, dropped) if talking_file.exists() else ())
+        for row in rows
     ]
     # There is no list of people, so whoever speaks is one, with or without a face.
     tracks = {segment.person: list[schema.Track]() for segment in talking if segment.person is not None}
