@@ -21,7 +21,7 @@ from egocache.cache_schema.reader import Reader
 from egocache.cache_schema.recipe import IMPORTED, Recipe, in_order
 from egocache.cache_schema.sealed import read_attributes
 from egocache.cache_schema.store import Store, size_on_disk, subgroups
-from egocache.cache_schema.upkeep.protection import has_read_only_users, protect, protected  # noqa: F401
+from egocache.cache_schema.upkeep.protection import has_read_only_users, protected
 from egocache.support.errors import DamagedError, InputError
 
 
