@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from egocache.support.errors import EgocacheError, InputError
@@ -23,9 +22,10 @@ Result = TypeVar("Result")
 
 _LOOPBACK = "127.0.0.1"
 _CONNECT_TIMEOUT_S = 5
-_POLL_S = 0.5
-_GATHER_TIMEOUT_S = 10
+_POLL_S = 0.2
+_GATHER_TIMEOUT_S = 5
 _MOST_GPUS_LOST_TO_AN_ITEM = 2
+_RUN_AGAIN = "Finished work is kept, so run the same command again."
 _IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"  # the command stops its workers
 
 
@@ -52,23 +52,11 @@ class Cluster:
         An item whose worker dies or loses its GPU is run again, so the function must be idempotent.
         """
         devices = _devices(self.workers, device) if self.workers else [device]
-        connection = _joined_client(self.scheduler, self.wait_s) if self.scheduler else local_client(len(devices))
-        with connection as client:
-            dispatcher = _Dispatcher(self, client, function, devices)
-            suspects = []
+        with _joined_client(self.scheduler) if self.scheduler else local_client(len(devices)) as client:
             try:
-                for item, result in dispatcher.run(items):
-                    if result is None:
-                        suspects.append(item)
-                    else:
-                        yield item, result
-                for item in suspects:  # Dask also blames the items that were waiting on a worker when it died
-                    yield from dispatcher.run([item])
+                yield from _Dispatcher(self, client, function, devices).run(items)
             except CancelledError:
                 raise EgocacheError(f"The Dask scheduler has stopped, or cancelled the work. {_RUN_AGAIN}") from None
-
-
-_RUN_AGAIN = "Finished work is kept, so run the same command again."
 
 
 class _LostGpu(NamedTuple):
@@ -89,47 +77,51 @@ class _Dispatcher(Generic[Item, Result]):
         self._reported: set[str] = set()
         self._retired: dict[str, str] = {}  # worker -> cause
         self._waited_s = 0.0  # without workers, since one last began an item
-        self._polled_s = time.monotonic()
+        self._is_waiting = False
         self._topic = f"egocache-{uuid.uuid4().hex}"
         client.subscribe_topic(self._topic, self._on_report)
 
     def run(self, items: Sequence[Item]) -> Iterator[tuple[Item, Result | None]]:
+        pending = {index: self._submit(item) for index, item in enumerate(items)}
+        gpus_lost = Counter[int]()
+        suspects: list[int] = []  # Dask also blames the items that were waiting on a worker when it died
+        alone = None
+        while pending or suspects:
+            if not pending:
+                alone = suspects.pop()
+                pending[alone] = self._submit(items[alone])
+            time.sleep(_POLL_S)
+            self._check_for_workers()
+            for index, result in self._take_finished(pending):
+                if isinstance(result, _LostGpu) and result.worker not in self._retired:
+                    self._retire(result)
+                    gpus_lost[index] += result.during_item
+                if result is None and index != alone:
+                    suspects.append(index)
+                elif not isinstance(result, _LostGpu):
+                    yield items[index], result
+                elif gpus_lost[index] < _MOST_GPUS_LOST_TO_AN_ITEM:
+                    pending[index] = self._submit(items[index])
+                else:
+                    yield items[index], None
+
+    def _submit(self, item: Item) -> "Future[Any]":
+        return self._client.submit(_call, self._function, self._devices, self._topic, item, pure=False)
+
+    def _take_finished(self, pending: dict[int, "Future[Any]"]) -> Iterator[tuple[int, Any]]:
+        """Removes the futures that are done, and yields their results: None for one whose workers all died."""
         from distributed import KilledWorker
 
-        finished: SimpleQueue[tuple[int, Future[Any]]] = SimpleQueue()
-        pending: dict[int, Future[Any]] = {}  # Dask drops a future that nobody refers to
-        gpus_lost = Counter[int]()
-
-        def submit(index: int) -> None:
-            arguments = self._function, self._devices, self._topic, items[index]
-            pending[index] = self._client.submit(_call, *arguments, pure=False)
-            pending[index].add_done_callback(lambda future: finished.put((index, future)))
-
-        for index in range(len(items)):
-            submit(index)
-        while pending:
-            try:
-                index, future = finished.get(timeout=_POLL_S)
-                result = future.result(timeout=_GATHER_TIMEOUT_S)
-            except Empty:
-                self._check_for_workers()
-                continue
-            except TimeoutError:  # the result went with its worker, and is being computed again
-                self._check_for_workers()
-                finished.put((index, future))
-                continue
-            except KilledWorker:
-                result = None
-            pending.pop(index).release()  # or Dask would run it again if its worker died
-            if not isinstance(result, _LostGpu):
-                yield items[index], result
-                continue
-            self._retire(result)
-            gpus_lost[index] += result.during_item
-            if gpus_lost[index] < _MOST_GPUS_LOST_TO_AN_ITEM:
-                submit(index)
-            else:
-                yield items[index], None
+        for index, future in list(pending.items()):
+            if future.done():
+                try:
+                    result = future.result(timeout=_GATHER_TIMEOUT_S)
+                except TimeoutError:  # the result went with its worker, and is being computed again
+                    continue
+                except KilledWorker:
+                    result = None
+                pending.pop(index).release()  # or Dask would run it again if its worker died
+                yield index, result
 
     def _on_report(self, event: tuple[float, dict[str, str]]) -> None:
         self._waited_s, report = 0, event[1]
@@ -139,30 +131,37 @@ class _Dispatcher(Generic[Item, Result]):
 
     def _retire(self, lost: _LostGpu) -> None:
         """A worker with a failed GPU fails fastest, so Dask would hand it nearly every item."""
-        if lost.worker not in self._retired:
-            self._retired[lost.worker] = lost.cause
-            log.warning("Worker %s is retired, and its work goes to the others. %s", lost.worker, lost.cause)
-        self._client.retire_workers([lost.worker], close_workers=True)
+        self._retired[lost.worker] = lost.cause
+        log.warning("Worker %s is retired, and its work goes to the others. %s", lost.worker, lost.cause)
+        # `retire_workers` would leave the last worker running while it holds a result.
+        self._client.run(_close_worker, workers=[lost.worker], on_error="ignore")
 
     def _check_for_workers(self) -> None:
-        causes = list(self._retired.values())
-        if not self._cluster.scheduler:  # a local worker that dies is started again, unless it was retired
+        """Raises once there has been no worker for as long as the user allows."""
+        address, wait_s, causes = self._cluster.scheduler, self._cluster.wait_s, list(self._retired.values())
+        if not address:  # a local worker that dies is started again, unless it was retired
             if len(causes) == len(self._devices):
                 raise EgocacheError(f"No worker is left. {causes[-1]}")
             return
-        elapsed_s = time.monotonic() - self._polled_s
-        self._polled_s += elapsed_s
-        with_workers = self._client.status == "running" and self._client.nthreads()
-        if with_workers:
+        was_waiting = self._is_waiting
+        try:
+            self._is_waiting = not self._client.nthreads()
+        except OSError:
+            raise CancelledError from None
+        if not self._is_waiting:
             return
-        if not self._waited_s:
-            log.warning("No worker is left. Waiting up to %g s for another.", self._cluster.wait_s)
-        self._waited_s += min(elapsed_s, _GATHER_TIMEOUT_S)
-        if self._waited_s > self._cluster.wait_s:
-            raise EgocacheError(
-                f"The scheduler at {self._cluster.scheduler} has had no workers for {self._cluster.wait_s:g} s. "
-                + (causes[-1] if causes else f"{_RUN_AGAIN} To allow for a queue, pass --wait SECONDS.")
+        if not was_waiting:
+            log.info("The scheduler has no workers. Waiting up to %g s for one.", wait_s)
+        self._waited_s += _POLL_S
+        if self._waited_s <= wait_s:
+            return
+        if not (self._reported or causes):
+            raise InputError(
+                f"The scheduler at {address} has no workers after {wait_s:g} s. Start some with "
+                f"`dask worker {address} --nthreads 1`, or allow longer with --wait SECONDS."
             )
+        advice = causes[-1] if causes else f"{_RUN_AGAIN} To allow for a queue, pass --wait SECONDS."
+        raise EgocacheError(f"The last worker at {address} has gone, and none came within {wait_s:g} s. {advice}")
 
 
 @contextmanager
@@ -191,26 +190,17 @@ def local_client(workers: int) -> Iterator["Client"]:
                 cluster.sync(nanny.close, timeout=0.5)
 
 
-@contextmanager
-def _joined_client(address: str, wait_s: float) -> Iterator["Client"]:
+def _joined_client(address: str) -> "Client":
+    """It does not wait for a worker, since an adaptive cluster starts none until there is work."""
     from distributed import Client
 
     try:
-        client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
+        return Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:  # the last two are about TLS settings
         raise InputError(
             f"No Dask scheduler answers at {address} ({error}). Check the address and port and, for tls://, the "
             "certificates in Dask's configuration."
         ) from None
-    with client:
-        try:
-            client.wait_for_workers(1, timeout=wait_s)
-        except TimeoutError:
-            raise InputError(
-                f"The scheduler at {address} has no workers after {wait_s:g} s. Start some with "
-                f"`dask worker {address} --nthreads 1`, or allow longer with --wait SECONDS."
-            ) from None
-        yield client
 
 
 def _devices(workers: int, device: str) -> list[str]:
@@ -249,3 +239,8 @@ def _call(function: Callable[[Item, str], Result], devices: list[str], topic: st
         except DeviceError as error:
             return _LostGpu(worker.address, str(error), has_begun)
     return result
+
+
+def _close_worker(dask_worker: Any) -> None:
+    """Runs on a worker, which is then not started again."""
+    dask_worker.loop.add_callback(dask_worker.close, executor_wait=False)
