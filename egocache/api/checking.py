@@ -20,7 +20,8 @@ from egocache.api.opening import Location, cache_path, open
 from egocache.api.runs import train_head
 from egocache.cache_schema.store import Store
 from egocache.support.errors import EgocacheError, InputError
-from egocache.support.registry import describe_error, name_of
+from egocache.support.plugin_code import describe_error
+from egocache.support.registry import name_of
 from egocache.support.terminal import log, table
 
 Result = Literal["ok", "failed", "not checked"]

@@ -15,11 +15,11 @@ import msgspec
 import numpy as np
 from rich.filesize import decimal
 
-from egocache.cache_schema.annotations import Span, utterance_id
+from egocache.cache_schema.annotations import Facet, Span, utterance_id
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.entry import Entry, Rows
-from egocache.cache_schema.recipe import IMPORTED, Column, Facet, Recipe
+from egocache.cache_schema.recipe import IMPORTED, Column, Recipe
 from egocache.cache_schema.sealed import TEXT
 from egocache.support.errors import InputError, NotExtractedError
 from egocache.support.outputs import Output

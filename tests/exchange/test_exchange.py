@@ -15,7 +15,7 @@ from support import CHEAP, ROOT, Dataset, write_random_video, write_tables
 
 import egocache
 from egocache.cache_schema.annotations import Span
-from egocache.cache_schema.seen import Seen
+from egocache.cache_schema.leaks import seen_in
 from egocache.cache_schema.store import Store
 from egocache.cache_schema.timing import frames_of
 from egocache.exchange import hdf5
@@ -130,7 +130,7 @@ def test_export_refuses_gaps_and_other_files_and_survives_interruption(arrays, m
         export(splits=["trian"])
     assert export(splits=["train"]).clips == 3
     with pytest.raises(InputError, match="not egocache's own"):
-        export("features.h5", splits=["train"])
+        export("tables/clips.csv", splits=["train"])
 
     def interrupt(entry):
         raise KeyboardInterrupt
@@ -146,7 +146,9 @@ def test_what_an_upstream_recipe_was_fitted_on_survives_the_round_trip(arrays):
     bring(as_hdf5(arrays), rate_hz=10)
     export()
     cache = egocache.open()
-    fitted = msgspec.structs.replace(cache.recipe("mine"), stage="tuned", fitted_on=Seen.of([cache.clip("val")]))
+    fitted = msgspec.structs.replace(
+        cache.recipe("mine"), stage="tuned", fitted_on=seen_in(cache.catalog, [cache.clip("val")])
+    )
     with h5py.File("out.h5", "r+") as file:
         recipe = msgspec.structs.replace(cache.recipe("mine"), upstream={"tuned": fitted})
         file["stages/mine"].attrs["recipe"] = msgspec.json.encode(recipe).decode()

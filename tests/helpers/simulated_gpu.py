@@ -78,7 +78,10 @@ def compute(func, args, kwargs):
         return GpuTensor(result[0]), result[1]  # the batch sizes stay on the CPU
     if not gives_gpu_output:
         return result
-    return return_and_correct_aliasing(func, args, kwargs, tree_map_only(torch.Tensor, GpuTensor, result))
+    # A view is an inference tensor only if its base is one.
+    with torch.inference_mode(args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()):
+        result = tree_map_only(torch.Tensor, GpuTensor, result)
+    return return_and_correct_aliasing(func, args, kwargs, result)
 
 
 class Operations(TorchDispatchMode):

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from egocache.cache_schema.annotations import Span, Utterance
+from egocache.cache_schema.annotations import Facet, Span, Utterance
 from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.entry import Steps
-from egocache.cache_schema.recipe import Facet, Recipe
+from egocache.cache_schema.recipe import Recipe
 
 # An imported entry goes stale with these, as a computed one would.
 READS: tuple[Facet, ...] = ("id", "media", "spans")

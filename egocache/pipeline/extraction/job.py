@@ -1,7 +1,7 @@
 """The unit of extraction: the work on one clip, and how it turned out. `runner.py` carries it out."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -65,9 +65,3 @@ class Job:
         path = entry_path(store, recipe, self.clip)
         store.record_failure(path.name, Failure(recipe.stage, self.clip.id, cause, damaged=path.exists()))
         return Outcome(recipe.stage, self.clip.id, "failed", cause)
-
-
-def run_job(*arguments: Any) -> list[Outcome]:
-    from egocache.pipeline.extraction.runner import run_job
-
-    return run_job(*arguments)

@@ -22,7 +22,7 @@ from egocache.pipeline.stage.detection import DetectionStage
 from egocache.support.digests import digest_json
 from egocache.support.errors import EgocacheError, InputError, MediaError
 from egocache.support.hardware import check_still_working
-from egocache.support.registry import describe_error
+from egocache.support.plugin_code import describe_error
 from egocache.support.terminal import log
 
 
