@@ -32,7 +32,7 @@ Workers = Annotated[int | None, typer.Option(metavar="N", help="Start a local Da
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join a Dask cluster.")]
 TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Also write learning curves for TensorBoard.")]
 Kept = Annotated[bool, typer.Option("--predictions", help="Work on what predict keeps, instead of a cache.")]
-Wait = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for its first worker.")]
+Wait = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait while the cluster has no workers.")]
 
 
 def _print_version(is_asked: bool) -> None:
@@ -62,6 +62,19 @@ def demo(
     from egocache.demo import run_demo
 
     _finish(run_demo(out, device), as_json)
+
+
+@app.command()
+def doctor(
+    only: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this stage or head. Repeatable.")] = None,
+    download: Annotated[bool, typer.Option("--download", help="Fetch the weights that are not here yet.")] = False,
+    device: Device = "auto",
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Check the device, weights and file system, and time each backbone and head."""
+    checkup = egocache.doctor(only=only or [], download=download, cache=cache, device=device)
+    _finish(checkup, as_json, failed=bool(checkup.failed))
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """The Python API: one function per command. Each imports what it needs, so that none waits for the others."""
 
+from egocache.api.checking import doctor
 from egocache.api.features import dry_run, export, extract, import_features, ingest
 from egocache.api.opening import open
 from egocache.api.predicting import predict
@@ -12,6 +13,7 @@ from egocache.cache_schema.views import View
 __all__ = [
     "View",
     "compare",
+    "doctor",
     "dry_run",
     "evaluate",
     "export",

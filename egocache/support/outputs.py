@@ -6,6 +6,7 @@ egocache keeps a receipt for each output in the user's state folder. A receipt h
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,7 +27,7 @@ class Output:
     """
 
     def __init__(self, path: str | os.PathLike[str], purpose: str, option: str = "--out") -> None:
-        if "://" in str(path):
+        if re.match(r"[a-z][a-z0-9]+:/", str(path)):  # a Path drops one of the two slashes
             raise InputError(f"{option} {path} is an address. Name a local file.")
         self.path, self._purpose, self._option = Path(path).expanduser(), purpose, option
         self._target = Path(os.path.realpath(self.path))  # a link stays a link

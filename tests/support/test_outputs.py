@@ -36,7 +36,7 @@ def test_an_edit_during_the_work_is_kept():
     assert Path("scores.csv").read_bytes() == b"edited"
 
 
-@pytest.mark.parametrize("path", [".", "file/scores.csv", "s3://bucket/scores.csv"])
+@pytest.mark.parametrize("path", [".", "file/scores.csv", Path("s3://bucket/scores.csv")])
 def test_a_destination_that_cannot_be_a_file_is_refused_at_once(path):
     Path("file").touch()
     with pytest.raises(InputError, match="--predictions"):
