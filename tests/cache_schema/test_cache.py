@@ -17,8 +17,10 @@ from egocache.cache_schema.annotations import Boxes, Span, Utterance
 from egocache.cache_schema.clip import digest_annotations
 from egocache.cache_schema.coverage import entry_path
 from egocache.cache_schema.sealed import write_group
+from egocache.pipeline.extraction.defaults import recipe_settings
 from egocache.pipeline.extraction.graph import STAGES
 from egocache.support.errors import InputError, NotExtractedError
+from egocache.support.markers import Earlier
 
 
 def test_utterances_table(cache):
@@ -183,5 +185,5 @@ def test_every_stored_default_recipe_can_still_be_made():
     """A stage's stored settings must parse to themselves, or `extract --for RUN` and `STAGE@KEY` would refuse them."""
     for name, stored in json.loads((ROOT / "tests/format1/stages.json").read_text()).items():
         stage = STAGES.find(name)
-        settings = stage.Settings.parse(stored["settings"], name).model_dump(mode="json")
+        settings = recipe_settings(stage.Settings.parse(Earlier.values_in(stage.Settings) | stored["settings"], name))
         assert {"version": stage.version, "settings": settings} == stored
