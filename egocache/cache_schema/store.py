@@ -26,7 +26,8 @@ from egocache.support.settings import command
 
 FORMAT = 2  # the newest that can be read. A cache has the oldest that can describe its catalog.
 _WORK = ".egocache"
-_URL = re.compile(r"(?P<scheme>s3a?|gc?s|az|abfss?|https?|hf|file):/+(?P<place>.*)", re.IGNORECASE)
+# `place` leaves out any password or token, which must not be printed.
+_URL = re.compile(r"(?P<scheme>s3a?|gc?s|az|abfss?|https?|hf|file):/+(.*@)?(?P<place>[^?#]*).*", re.IGNORECASE)
 
 
 class State(msgspec.Struct):

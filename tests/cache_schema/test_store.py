@@ -18,10 +18,10 @@ GROUP, ANN, BOB = 60_000, 60_001, 60_002
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two users")
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/x", "gs://bucket/x", Path("s3://bucket/x")])
+@pytest.mark.parametrize("url", ["s3://bucket/x", "gs://key:secret@bucket/x?token=secret", Path("s3://bucket/x")])
 def test_a_url_is_not_taken_for_a_folder(dataset, url):
     for command in lambda: egocache.ingest(dataset.folder, cache=url), lambda: egocache.open(url):
-        with pytest.raises(InputError, match=r"egocache pull (s3|gs)://bucket/x"):
+        with pytest.raises(InputError, match=r"egocache pull (s3|gs)://bucket/x --cache"):
             command()
     assert [path.name for path in Path().iterdir()] == ["data"]
 
