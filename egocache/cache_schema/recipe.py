@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from egocache.cache_schema.annotations import Facet as Facet
+from egocache.cache_schema.annotations import Facet
 from egocache.cache_schema.seen import Seen
 from egocache.cache_schema.traits import Traits, undeclared_traits
 from egocache.support.digests import digest_json

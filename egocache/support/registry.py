@@ -25,7 +25,6 @@ from egocache.support.plugin_code import (
     plugin_modules,
     refuse_edited,
 )
-from egocache.support.plugin_code import describe_error as describe_error
 from egocache.support.settings import suggest
 
 Plugin = TypeVar("Plugin")
