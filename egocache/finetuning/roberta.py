@@ -111,7 +111,7 @@ def finetune_roberta(
                 raise
             write_json(out / _PLAN, stored | {"history": history})
             model.save(out, FineTuning(settings.context, {_TRANSCRIPT: transcript.key}, seen))
-            (out / _CHECKPOINT).unlink()
+        (out / _CHECKPOINT).unlink(missing_ok=True)
 
     best = best_record(history)
     options = as_options({"roberta.model": out} | _unusual_settings(transcript))

@@ -33,8 +33,7 @@ def describe_stand_ins(settings: HeadSettings, given: Mapping[str, object]) -> d
     defaults = {role: type(settings).model_fields[role].default for role in settings.roles()}
     return {
         role: f"Input {role} is {stage}, and not the paper's {defaults[role]}, which the cache lacked. For the paper's "
-        f"input, run `egocache extract --stage {defaults[role]}`, which says how to get its weights, "
-        "and train again."
+        f"input, run `egocache extract --stage {defaults[role]}`, which says how to get its weights, and train again."
         for role, stage in settings.fallbacks(given).items()
         if getattr(settings, role) == stage
     }

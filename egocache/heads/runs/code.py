@@ -11,6 +11,7 @@ from egocache.heads.head import HEADS
 from egocache.support.digests import digest_file, digest_json
 from egocache.support.errors import InputError
 from egocache.support.files import write_atomically
+from egocache.support.plugin_code import neighbours_of
 from egocache.support.registry import CODE
 from egocache.support.terminal import log, some
 from egocache.support.trust import is_trusted
@@ -35,13 +36,9 @@ def digest_of_head(head: str) -> str:
 def stage_files(recipe: Recipe) -> list[Path]:
     """A user's stage file and the modules beside it that it imports, if they are still as they were at extraction."""
     main = Path(recipe.locations[CODE])
-    digests = {main: recipe.files[CODE]}
-    for label, digest in recipe.files.items():
-        if label.startswith(f"{CODE} of "):
-            module = main.parent.joinpath(*label.removeprefix(f"{CODE} of ").split("."))
-            digests |= {path: digest for path in (module.with_suffix(".py"), module / "__init__.py") if path.is_file()}
-    if all(path.is_file() and digest_file(path) == digest for path, digest in digests.items()):
-        return list(digests)
+    files = [main, *neighbours_of(main).values()] if main.is_file() and digest_file(main) == recipe.files[CODE] else []
+    if files and all(digest_file(path) in recipe.files.values() for path in files):
+        return files
     log.warning("%s has moved or changed since %s was extracted, so the run cannot keep that code.", main, recipe.name)
     return []
 
@@ -71,9 +68,10 @@ def runnable(run: Path, folder: str, original: Path, trust_code: bool) -> Path:
         return original
 
     files = sorted(copy.parent.rglob("*.py"))
-    _require(trust_code or is_trusted(files), run, files)
     contents = {path.relative_to(copy.parent): path.read_bytes() for path in files}
-    if _is_users_own(original, run) and _holds(original.parent, contents):
+    is_in_place = _is_users_own(original, run) and _holds(original.parent, contents)
+    _require(trust_code or is_trusted(files) or (is_in_place and not (run / folder).exists()), run, files)
+    if is_in_place:
         return original  # it may read other files that lie beside it
     # Only the files that were checked are imported: compiled modules in the run's folder could hold anything.
     private = user_cache_path("egocache") / "code" / digest_json([[str(n), c.hex()] for n, c in contents.items()])

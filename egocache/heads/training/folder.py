@@ -49,5 +49,5 @@ def _draw(folder: Path, history: list[Record]) -> None:
     with SummaryWriter(folder, purge_step=1) as writer:  # these curves replace the shorter ones that were drawn before
         for step, record in enumerate(history, start=1):
             for name, value in record.items():
-                if value is not None:
+                if isinstance(value, int | float):
                     writer.add_scalar(name, value, step)
