@@ -103,17 +103,6 @@ class Standardise(nn.Module):
         return (values - self.mean).div_(self.scale)
 
 
-class Dropout(nn.Dropout):
-    """Dropout that is faster on a CPU, which draws random numbers one at a time: each draw decides four values."""
-
-    def forward(self, values: Tensor) -> Tensor:
-        if not (self.training and values.is_cpu and 0 < self.p < 1):
-            return super().forward(values)
-        bits = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-        draws = bits.view(torch.int16)[: values.numel()].view_as(values)
-        return (values * (draws >= int(self.p * 2**16) - 2**15)).div_(1 - self.p)
-
-
 def attend(query: Tensor, key: Tensor, value: Tensor, valid: Tensor) -> Tensor:
     """Scaled dot-product attention on [batch, heads, steps, dim], to the keys that are `valid` [batch, steps]."""
     valid = valid[:, None, None, :]
@@ -137,7 +126,7 @@ class Attention(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.query = nn.Linear(width, width)
         self.key_value = nn.Linear(width, 2 * width, bias=False)
-        self.output = nn.Sequential(nn.Linear(width, width), Dropout(dropout))
+        self.output = nn.Sequential(nn.Linear(width, width), nn.Dropout(dropout))
 
     def forward(self, queries: Tensor, context: Tensor | None, valid: Tensor) -> Tensor:
         """`valid` [batch, steps] masks the context, which is the queries themselves if None."""
@@ -162,7 +151,7 @@ class SelfAttentionBlock(nn.Module):
             nn.Linear(width, 2 * width),
             nn.GELU(),
             nn.Linear(2 * width, width),
-            Dropout(dropout),
+            nn.Dropout(dropout),
         )
         self.norm = nn.LayerNorm(width)
 

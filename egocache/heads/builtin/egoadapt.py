@@ -16,7 +16,6 @@ from egocache.heads.head import Head, HeadSettings, Input, MixedPrecision, PoolB
 from egocache.heads.layers import (
     WINDOW_FRAMES,
     Attention,
-    Dropout,
     SelfAttentionBlock,
     Standardise,
     Windows,
@@ -85,7 +84,7 @@ class TemporalModule(nn.Module):
     def __init__(self, role: str, inputs: int, width: int, dropout: float) -> None:
         super().__init__()
         is_audio = role == "audio"
-        self.project = nn.Sequential(Standardise(role, inputs), Dropout(dropout), nn.Linear(inputs, width))
+        self.project = nn.Sequential(Standardise(role, inputs), nn.Dropout(dropout), nn.Linear(inputs, width))
         self.positions = nn.Parameter(0.02 * torch.randn(_AUDIO_STEPS if is_audio else WINDOW_FRAMES, width))
         self.class_token = None if is_audio else nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.block = SelfAttentionBlock(width, _HEADS, dropout)

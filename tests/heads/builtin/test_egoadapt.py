@@ -9,7 +9,7 @@ from egocache.cache_schema.dataset import Example, Item, collate
 from egocache.cache_schema.views import Features
 from egocache.heads.builtin.egoadapt import EgoAdapt, consistency
 from egocache.heads.head import per_utterance
-from egocache.heads.layers import Attention, Dropout, attend, focal_loss, hold_on_frames, pool_on_frames
+from egocache.heads.layers import Attention, attend, focal_loss, hold_on_frames, pool_on_frames
 from egocache.pipeline.backbones.rotations import rotation_from_6d
 from egocache.support.errors import InputError
 
@@ -124,18 +124,6 @@ def test_attention_and_its_gradients_hold_in_bfloat16(steps):
     (ours,), (exact,) = (torch.autograd.grad(each.square().sum(), parts) for each in (found, expected))
     assert (ours - exact).norm() < 0.02 * exact.norm()
     assert not ours[1:, 1, :, 7:].any()
-
-
-@pytest.mark.parametrize("share", [0.1, 0.25, 0.9])
-def test_dropout_drops_its_share_of_values_independently(share):
-    torch.manual_seed(0)
-    layer, values = Dropout(share), torch.ones(333, 601)
-    dropped = layer(values)
-    assert dropped.unique().tolist() == pytest.approx([0, 1 / (1 - share)])
-    lanes = (dropped == 0).flatten()[:-1].view(-1, 4).float()  # the four that share a draw
-    assert lanes.mean(dim=0).tolist() == pytest.approx([share] * 4, abs=0.01)
-    torch.testing.assert_close(lanes.T.corrcoef(), torch.eye(4), atol=0.02, rtol=0)
-    assert layer.eval()(values).equal(values)
 
 
 def test_focal_loss():
