@@ -4,9 +4,10 @@ import msgspec
 import pytest
 from support import STAGE_FILES, TINY_WHISPER
 
-from egocache.cache_schema.recipe import Recipe, in_order
+from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.traits import Traits
-from egocache.pipeline.extraction.graph import resolve
+from egocache.pipeline.extraction.graph import Graph
+from egocache.support.markers import FormerDefault
 from egocache.support.settings import by_stage
 
 STAGES = ["whisper", "whisper-noisy", "whisper-noisy-eval", "transcript", "clip", "clip-face", "landmark-pose"]
@@ -20,7 +21,8 @@ def undeclared(recipe):
 
 def test_the_filled_in_traits_are_those_that_the_stages_declare():
     stages = [*STAGES, "speakers", "speaker-faces", STAGE_FILES["loudness"]]
-    for recipe in in_order(resolve(stages, by_stage(TINY_WHISPER))):
+    graph = Graph(stages, by_stage(TINY_WHISPER), marked=[FormerDefault])  # as they were then
+    for recipe in map(graph.recipe, graph.stages):
         assert undeclared(recipe).key == recipe.key
         assert undeclared(recipe).traits == msgspec.structs.replace(recipe.traits, earlier_values={}), recipe.stage
 

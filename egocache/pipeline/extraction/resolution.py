@@ -12,6 +12,7 @@ from egocache.pipeline.extraction.detectors import Detectors
 from egocache.pipeline.extraction.graph import STAGES, Graph, reference_of, relocated, values_of
 from egocache.pipeline.extraction.request import Request, RequestedStage
 from egocache.support.errors import InputError
+from egocache.support.markers import InFloat32
 from egocache.support.registry import is_file_reference, name_of
 from egocache.support.settings import as_options, suggest
 from egocache.support.terminal import log
@@ -54,11 +55,12 @@ class Resolution:
         return "@" in reference or (reference in self._current and reference not in {*defined, *STAGES.names()})
 
     def _refuse_changes(self, fixed: Sequence[Recipe]) -> None:
-        """Refuse an option such as `--exact` if a recipe that cannot change does not already meet it."""
+        """Refuse an option such as `--exact` if a recipe that cannot change does not meet it. float32 always does."""
         computed = [recipe for recipe in in_order(fixed) if IMPORTED not in recipe.files]
         for marker, recipe in product(self._request.marked, computed):
-            wanted = marker.values_in(STAGES.find(reference_of(recipe)).Settings)
-            if not wanted.items() <= values_of(recipe).items():
+            kind = STAGES.find(reference_of(recipe)).Settings
+            unmet = {key for key, value in marker.values_in(kind).items() if values_of(recipe)[key] != value}
+            if any((key, values_of(recipe)[key]) not in InFloat32.values_in(kind).items() for key in unmet):
                 raise InputError(f"{marker.option} would change {recipe.name}. Leave it out, or name the stage alone.")
 
     def _graph_of(self, stages: Sequence[RequestedStage]) -> Graph:
