@@ -12,11 +12,10 @@ from PIL import Image
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from egocache.pipeline.backbones.cropping import crops_for
 from egocache.pipeline.backbones.int8 import round_linears
 from egocache.pipeline.backbones.kernels import pack_linears
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
-from egocache.pipeline.faces import Face
+from egocache.pipeline.faces import Face, crop_all
 from egocache.support.arrays import Array, Floats
 
 
@@ -42,10 +41,10 @@ class ImageEncoder:
         self._mean, self._std = tuple(inputs["mean"]), tuple(inputs["std"])
         self._embed, self._runtime = embed or self.network, runtime
 
-    def crop(self, faces: Sequence[Face], squares: Floats) -> Array | Tensor:
-        return crops_for(self._runtime, faces, squares, self.size_px, self.resample)
+    def crop(self, faces: Sequence[Face], squares: Floats) -> Array:
+        return crop_all(faces, squares, self.size_px, self.resample)
 
-    def __call__(self, crops: Array | Tensor) -> Array:
+    def __call__(self, crops: Array) -> Array:
         """RGB bytes [n, height, width, 3] to embeddings [n, width], not normalised."""
         images = self._runtime.images(crops, self._mean, self._std)
         with self._runtime.inference():

@@ -7,9 +7,8 @@ import torch
 from PIL.Image import Resampling
 from torch import Tensor, nn
 
-from egocache.pipeline.backbones.cropping import crops_for
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
-from egocache.pipeline.faces import Face
+from egocache.pipeline.faces import Face, crop_all
 from egocache.support.arrays import Array, Floats
 from egocache.support.errors import InputError
 
@@ -94,10 +93,10 @@ class PoseRegressor:
         self._model = runtime.prepare(model)
         self._runtime = runtime
 
-    def crop(self, faces: Sequence[Face], squares: Floats) -> Array | Tensor:
-        return crops_for(self._runtime, faces, squares, _SIZE_PX, Resampling.BILINEAR)
+    def crop(self, faces: Sequence[Face], squares: Floats) -> Array:
+        return crop_all(faces, squares, _SIZE_PX, Resampling.BILINEAR)
 
-    def __call__(self, crops: Array | Tensor) -> Array:
+    def __call__(self, crops: Array) -> Array:
         """RGB bytes [n, 224, 224, 3] to the 6D form of each head's rotation, [n, 6]."""
         with self._runtime.inference():
             return to_numpy(self._model(self._runtime.images(crops, _IMAGENET_MEAN, _IMAGENET_STD)))

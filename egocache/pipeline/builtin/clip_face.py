@@ -46,7 +46,7 @@ class ClipFace(ParticipantStage):
     def encode(self, faces: Sequence[Face], upstream: Mapping[str, Steps]) -> dict[str, Array]:
         squares = squares_around(boxes_of(faces))
         squares[:, 2] *= [1 + 2 * self.settings.margin * face.has_surroundings for face in faces]
-        crops = crop_all(faces, squares, self._encoder.size_px, self._encoder.resample)
+        crops = self._encoder.crop(faces, squares)
         return {"values": self._encoder(crops), "quality": quality(faces, *self._finder(faces))}
 
 

@@ -16,9 +16,7 @@ from torchvision import transforms
 import egocache
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
-from egocache.pipeline.backbones.cropping import resize_on_device
 from egocache.pipeline.backbones.rotations import pose_columns, rotation_from_6d
-from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.backbones.sixdrepnet import read_checkpoint
 from egocache.pipeline.builtin.clip import lip_squares
 from egocache.pipeline.builtin.landmark_pose import _FACE_MM, fit_rotation
@@ -128,17 +126,6 @@ def test_clip_matches_open_clip_on_real_lips(tmp_path, dtype):
     with torch.no_grad():
         stock = model.eval().encode_image(torch.stack([preprocess(Image.fromarray(crop)) for crop in crops]))
     assert cosines(cached.values, stock).mean() > (0.99999 if dtype == torch.float32 else 0.995)
-
-
-@pytest.mark.parametrize("resample", [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC])
-def test_resizing_for_a_gpu_gives_what_pillow_gives(resample):
-    """Squares that grow, shrink, and reach beyond the picture."""
-    squares = np.array([(225.3, 140.8, 31.7), (230, 120, 160), (40.5, 470.2, 190.9), (300.1, 99.9, 2.5)])
-    faces = [Face.take(astronaut(), np.r_[square[:2] - 60, 120, 120]) for square in squares]
-    resized = resize_on_device(Runtime(torch.device("cpu"), torch.float32), faces, squares, (64, 48), resample)
-    error = abs(resized.numpy().astype(int) - crop_all(faces, squares, (64, 48), resample))
-    assert error.max() <= 1
-    assert error.mean() < 0.01
 
 
 def test_lips_come_from_the_box_and_are_flagged_where_landmarks_fail(dataset, tmp_path):
