@@ -1,8 +1,7 @@
 """An image model as a stage's setting. Its files and width are found without importing torch."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -11,7 +10,7 @@ import numpy as np
 from pydantic import Field
 from safetensors import safe_open
 
-from egocache.pipeline.backbones.model_config import FastPrecision
+from egocache.pipeline.backbones.model_config import FastPrecision, loading
 from egocache.pipeline.backbones.weights import CLIP_VIT_B32, WeightsUnavailable, hub_file
 from egocache.support.errors import InputError
 from egocache.support.settings import Settings
@@ -96,15 +95,7 @@ class ImageModel:
                 raise ValueError(f"it gives {shape[1:]} features, and its configuration says {self.width}")
         return encoder
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # each family of models fails in its own way on files that are not its own
-            if isinstance(error, InputError) or "out of memory" in str(error):
-                raise
-            cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-            raise InputError(
-                f"{self.files['config'].parent} is not an image model that {self.library} can load ({cause}). "
-                f"Name one that was saved by {self.library}, or set the stage's library."
-            ) from None
+    def _reading(self) -> AbstractContextManager[None]:
+        fault = f"is not an image model that {self.library} can load"
+        advice = f"Name one that was saved by {self.library}, or set the stage's library."
+        return loading(self.files["config"].parent, fault, advice)

@@ -78,9 +78,12 @@ def _multiply(codes: Tensor, packed: Any, scale: Tensor, offset: Tensor, dtype: 
 
 @cache
 def _largest_weight() -> int:
-    """127 with VNNI. Without it, sums of two products saturate at 16 bits, so 64. It is 0 if int8 does not work."""
+    """The largest weight whose products come out exact here, or 0 if int8 does not work.
+
+    It is 127 with VNNI. Without VNNI, the sum of two products saturates at 16 bits, so it is 64.
+    """
     inputs, ones = torch.full((64, 64), 255, dtype=torch.uint8), torch.ones(64)
-    # These operators are not public, so they are tried rather than trusted. Other CPUs have only slow ones.
+    # The operators are not public, and may change. On other CPUs than these they are slower than floats.
     for largest in (127, 64) if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else ():
         try:
             packed = torch.ops.onednn.qlinear_prepack(torch.full((64, 64), largest, dtype=torch.int8), None)

@@ -42,7 +42,7 @@ def linear_with(weight: Tensor, bias: Tensor | None) -> nn.Linear:
 
 
 class _PackedLinear(nn.Module):
-    """Its weights are put into oneDNN's layout once, where `nn.Linear` has that done on every call."""
+    """A linear layer whose weights are put into oneDNN's layout once. For `nn.Linear` that is done on every call."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class _PackedLinear(nn.Module):
 
 @cache
 def _has_fast_onednn() -> bool:
-    """These operators are not public, so they are tried rather than trusted."""
+    """Whether the CPU has AVX-512 and `_PackedLinear` works. Its operators are not public, and may change."""
     layer, inputs = linear_with(torch.arange(6.0).view(2, 3), torch.ones(2)), torch.ones(1, 3)
     try:
         return torch.ops.mkldnn._is_mkldnn_bf16_supported() and _PackedLinear(layer)(inputs).tolist() == [[4, 13]]
@@ -83,7 +83,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, head_count: int, bias: Te
 
 
 def _attend_in_products(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
-    """Plain products go to oneDNN, which the fused kernel does not use: they take less than half of its time."""
+    """Attention as two matrix products. Those go to oneDNN, and take less than half the time of the fused kernel."""
     # Shifting every key alike changes no attention weight, and smaller logits lose less to rounding.
     query, key = query * query.shape[-1] ** -0.5, key - key.mean(dim=2, keepdim=True)
     attended = torch.empty_like(query)

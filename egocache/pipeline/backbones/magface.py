@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from egocache.pipeline.backbones.model_config import loading
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
 from egocache.support.arrays import Array
-from egocache.support.errors import InputError
 
 BLOCKS = {18: (2, 2, 2, 2), 50: (3, 4, 14, 3), 100: (3, 13, 30, 3)}
 
@@ -46,7 +46,7 @@ def _blocks(inputs: int, outputs: int, count: int) -> nn.Sequential:
 
 
 class IResNet(nn.Module):
-    """Attribute names follow the checkpoints."""
+    """The network. Its attributes are named as the checkpoints' tensors are."""
 
     def __init__(self, depth: int) -> None:
         super().__init__()
@@ -68,24 +68,19 @@ class IResNet(nn.Module):
 
 
 def read_checkpoint(path: Path) -> IResNet:
-    """The depth is read from the tensors. Every one of them must fit; no pickled code runs."""
-    try:
+    """Load a checkpoint of any depth. Every tensor must fit, and no pickled code runs."""
+    fault = "is not a MagFace checkpoint of plain tensors for iResNet-18, 50 or 100"
+    with loading(path, fault, "Name a file as its authors released it."):
         tensors = _backbone(torch.load(path, map_location="cpu", weights_only=True)["state_dict"])
         block_count = sum(name.endswith(".conv2.weight") for name in tensors)
         with torch.device("meta"):
             model = IResNet(min(BLOCKS, key=lambda depth: abs(sum(BLOCKS[depth]) - block_count)))
         model.load_state_dict(tensors, strict=True, assign=True)
-    except Exception as error:  # the unpickler raises nearly anything on a foreign file
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-        raise InputError(
-            f"{path} is not a MagFace checkpoint of plain tensors for iResNet-18, 50 or 100 ({cause}). "
-            "Name a file as its authors released it."
-        ) from None
     return model.float()
 
 
 def _backbone(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Without the identity classifier. A prefix is cut once only, as the network has a `features` of its own."""
+    """The tensors without the identity classifier. A prefix is cut only once: `features` also names a layer."""
     return {
         name.removeprefix(prefix): tensor
         for prefix in _PREFIXES
@@ -95,7 +90,7 @@ def _backbone(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _fold_norms(model: IResNet) -> IResNet:
-    """A batch norm that follows a convolution becomes part of it, which saves a pass over the features."""
+    """Merge each batch norm into the convolution before it, which saves a pass over the features."""
     model.eval()
     blocks = [block for block in model.modules() if isinstance(block, _Block)]
     pairs = [(block, *names) for block in blocks for names in (("conv1", "bn2"), ("conv2", "bn3"))]

@@ -1,7 +1,9 @@
-"""Settings that several backbones share, and a transformers model's config.json. None of it imports torch."""
+"""Settings that several backbones share, and the reading of a model's files. None of it imports torch."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -9,6 +11,8 @@ from pydantic import Field
 from egocache.pipeline.backbones.weights import hub_file
 from egocache.support.errors import InputError
 from egocache.support.markers import Exact, FormerDefault, FullPrecision
+
+_RESTORE = "Restore it, or download the model again."
 
 Layer = Annotated[int, Field(description="The layer whose output is kept, from 1; -1 is the last")]
 FastPrecision = Annotated[
@@ -20,18 +24,30 @@ FastPrecision = Annotated[
 ]
 
 
-def read_config(model: str, model_types: Collection[str], sizes: Collection[str], example: str) -> dict[str, Any]:
-    """The config of a model of one of these types, in which each of `sizes` is a positive integer."""
-    path = hub_file(model, "config.json")
+@contextmanager
+def loading(path: Path, fault: str = "cannot be loaded", advice: str = _RESTORE) -> Iterator[None]:
+    """Turn whatever a library raises on a model's files into an `InputError` that names them."""
     try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # unpicklers and tokenizers raise nearly anything on a foreign file
+        if "out of memory" in str(error):  # a GPU's
+            raise
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        raise InputError(f"{path} {fault} ({cause}). {advice}") from None
+
+
+def read_config(model: str, model_types: Collection[str], sizes: Collection[str], example: str) -> dict[str, Any]:
+    """A transformers model's config.json. Its type must be among `model_types`, and its `sizes` must be positive."""
+    path = hub_file(model, "config.json")
+    with loading(path, "cannot be read as JSON"):
         config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read as JSON ({error}). Restore it, or download the model again.") from None
     if not isinstance(config, dict) or str(config.get("model_type")) not in model_types:
         raise InputError(f"'{model}' is not a {' or '.join(model_types)} model, going by {path}. Try {example}.")
     for size in sizes:
         if not isinstance(config.get(size), int) or config[size] < 1:
-            raise InputError(f"{path} has no valid '{size}'. Restore it, or download the model again.")
+            raise InputError(f"{path} has no valid '{size}'. {_RESTORE}")
     return config
 
 

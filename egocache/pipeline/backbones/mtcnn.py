@@ -42,7 +42,7 @@ class LandmarkFinder:
         return points, confidence
 
     def _onet(self, faces: Sequence[Face], squares: Array) -> tuple[Array, Array, Array]:
-        """Points, confidence and refined squares."""
+        """The last of MTCNN's networks on each square: the points, their confidence, and a tighter square."""
         crops = crop_all(faces, squares, _ONET_PX, Resampling.BILINEAR)
         with self._runtime.inference():
             images = self._runtime.images(crops, mean=(0.5,), std=(128 / 255,))

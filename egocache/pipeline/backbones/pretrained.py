@@ -1,13 +1,12 @@
-"""Loading transformers models strictly: a tensor that the file lacks is an error, never a random one."""
+"""Loads a transformers model. A tensor that its file lacks is an error, where transformers would make it random."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from egocache.pipeline.backbones.model_config import loading
 from egocache.support.errors import InputError
 
 
@@ -37,14 +36,3 @@ def load_pretrained(model_class: Any, weights: Path, used: str | tuple[str, ...]
             "it again."
         )
     return model
-
-
-@contextmanager
-def loading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:  # tokenizers raises plain Exception, and the others have a family each
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(f"{path} cannot be loaded ({cause}). Restore it, or download the model again.") from None

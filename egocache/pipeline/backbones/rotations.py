@@ -1,4 +1,4 @@
-"""The layout that both pose stages give, in 6DRepNet's conventions."""
+"""Head rotations, and the columns that both pose stages give. The conventions are 6DRepNet's."""
 
 import numpy as np
 
@@ -27,7 +27,7 @@ def rotations_between(before: Array, after: Array, share: Array) -> Array:
 
 
 def pose_columns(rotation: Array) -> dict[str, Array]:
-    """Positive pitch looks up, positive yaw turns to the picture's left, positive roll is clockwise."""
+    """The columns for rotations [n, 3, 3]. Positive is up in pitch, picture-left in yaw, and clockwise in roll."""
     cos_yaw = np.hypot(rotation[:, 0, 0], rotation[:, 1, 0])
     is_locked = cos_yaw < 1e-6  # in full profile, pitch and roll turn about the same axis
     pitch = np.where(

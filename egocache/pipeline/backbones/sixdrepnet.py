@@ -7,10 +7,10 @@ import torch
 from PIL.Image import Resampling
 from torch import Tensor, nn
 
+from egocache.pipeline.backbones.model_config import loading
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
 from egocache.pipeline.faces import Face, crop_all
 from egocache.support.arrays import Array, Floats
-from egocache.support.errors import InputError
 
 _SIZE_PX = 224
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -33,7 +33,7 @@ def _blocks(inputs: int, outputs: int, count: int) -> nn.Sequential:
 
 
 class SixDRepNet(nn.Module):
-    """Attribute names follow the checkpoints."""
+    """The network. Its attributes are named as the checkpoints' tensors are."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,18 +50,15 @@ class SixDRepNet(nn.Module):
 
 
 def read_checkpoint(path: Path) -> SixDRepNet:
-    """Takes a released state dict or a training snapshot. Every tensor must fit; no pickled code runs."""
+    """Load a released state dict or a training snapshot. Every tensor must fit, and no pickled code runs."""
     with torch.device("meta"):
         model = SixDRepNet()
-    try:
+    with loading(path, "is not a 6DRepNet checkpoint of plain tensors", "Name a file as its authors released it."):
         stored = torch.load(path, map_location="cpu", weights_only=True)
         tensors = {k.removeprefix("module."): v.float() for k, v in stored.get("model_state_dict", stored).items()}
         for key in [key for key in tensors if key.endswith(".rbr_dense.conv.weight")]:
             _fuse(tensors, key.removesuffix(".rbr_dense.conv.weight"))
         model.load_state_dict(tensors, strict=True, assign=True)
-    except Exception as error:  # the unpickler raises nearly anything on a foreign file
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(f"{path} is not a 6DRepNet checkpoint of plain tensors ({cause}).") from None
     return model
 
 
@@ -89,8 +86,7 @@ def _fuse(tensors: dict[str, Tensor], block: str) -> None:
 
 class PoseRegressor:
     def __init__(self, weights: Path, runtime: Runtime) -> None:
-        model = read_checkpoint(weights).to(memory_format=torch.channels_last)
-        self._model = runtime.prepare(model)
+        self._model = runtime.prepare(read_checkpoint(weights).to(memory_format=torch.channels_last))
         self._runtime = runtime
 
     def crop(self, faces: Sequence[Face], squares: Floats) -> Array:

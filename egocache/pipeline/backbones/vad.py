@@ -25,7 +25,7 @@ Probabilities = npt.NDArray[np.float32]
 
 
 class VoiceDetector:
-    """It runs on the CPU in float32: the network is too small to gain from anything else."""
+    """Runs Silero VAD on the CPU in float32. The network is too small to gain from anything else."""
 
     def __init__(self) -> None:
         self._weights = load_file(SILERO_VAD.files()["vad"])
@@ -38,7 +38,7 @@ class VoiceDetector:
         return self.listener()(waveform) if len(waveform) else np.zeros(0, np.float32)
 
     def listener(self) -> Callable[[Waveform], Probabilities]:
-        """The same for a long sound, called on consecutive pieces: all but the last a whole number of steps."""
+        """A function to call on consecutive pieces of a long sound. All but the last must be whole steps long."""
         context, state = torch.zeros(_CONTEXT_SAMPLES), None
 
         def hear(piece: Waveform) -> Probabilities:

@@ -9,13 +9,14 @@ import torch
 import transformers
 from torch import nn
 
-from egocache.pipeline.backbones.pretrained import load_pretrained, loading
+from egocache.pipeline.backbones.model_config import loading
+from egocache.pipeline.backbones.pretrained import load_pretrained
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform
 from egocache.support.arrays import Array
 
 _STEP_SAMPLES = 320
-_FIRST_STEP_SAMPLES = 400  # the convolutions' reach; they are not padded
+_FIRST_STEP_SAMPLES = 400  # the convolutions are not padded, and need this many for one step
 
 
 class WaveformEncoder:
@@ -28,12 +29,12 @@ class WaveformEncoder:
                 model.encoder.layer_norm = nn.Identity()
         with loading(files["preprocessor"]):
             self._normalise = transformers.Wav2Vec2FeatureExtractor.from_json_file(files["preprocessor"])
-        # As for Whisper, the residual stream must stay in float32.
+        # Rounding would build up in the residual stream, so it stays in float32.
         model.encoder.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
         self._model, self._runtime = runtime.prepare(model), runtime
 
     def __call__(self, waveform: Waveform) -> Array:
-        """[ceil(samples / 320), width]. Never batched: padding would shift the base models' normalisation over time.
+        """Steps [ceil(samples / 320), width]. It takes no batch, as the base models would normalise over its padding.
 
         The last step or two, which the convolutions do not reach, repeat the one before.
         """

@@ -61,7 +61,7 @@ class Body(ParticipantStage):
         return self.sightings_among(clip, clip.bodies, replace(faces, xywh=bodies_under(faces.xywh)))
 
     def cut(self, picture: Picture, box: Floats, media: Media) -> Face | None:
-        """The part in view, stretched: a centre crop would lose the head. It is resized at once to spare memory."""
+        """Stretch the part in view to the model's size now, to spare memory. A centre crop would lose the head."""
         start, stop = np.clip([box[:2], box[:2] + box[2:]], 0, picture.shape[1::-1])
         body = Face.take(picture, np.r_[start, stop - start], patch_side=1) if (stop > start).all() else None
         return body and body.box_only(self._encoder.size_px, self._encoder.resample)

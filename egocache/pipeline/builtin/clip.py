@@ -17,7 +17,7 @@ from egocache.support.arrays import Array
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
 
-# The crop is sized by the drop from the eyes to the mouth, which neither speech nor turning changes.
+# The crop is sized by the drop from the eyes to the mouth, which speech and turning hardly change.
 _MOUTH_WIDTH_PER_DROP = 0.8
 _DROP_PER_BOX_HEIGHT = 0.38
 _MOUTH_IN_BOX = (0.5, 0.76)
@@ -58,7 +58,7 @@ class ClipLips(FaceStage):
 
 
 def lip_squares(faces: Sequence[Face], landmarks: Steps, margin: float) -> Array:
-    """[n, 3]: around the mouth's corners or, without landmarks, from the box's lower part."""
+    """Squares [n, 3] around the mouth's corners or, without landmarks, in the lower part of the box."""
     boxes, points = boxes_of(faces), landmarks.columns["values"].reshape(-1, 5, 2)
     eyes, mouth = points[:, :2].mean(axis=1), points[:, 3:].mean(axis=1)
     centre = np.where(landmarks.present[:, None], mouth, boxes[:, :2] + boxes[:, 2:] * _MOUTH_IN_BOX)

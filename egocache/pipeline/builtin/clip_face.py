@@ -45,13 +45,13 @@ class ClipFace(ParticipantStage):
 
     def encode(self, faces: Sequence[Face], upstream: Mapping[str, Steps]) -> dict[str, Array]:
         squares = squares_around(boxes_of(faces))
-        squares[:, 2] *= [1 + 2 * self.settings.margin * face.has_surroundings for face in faces]
+        squares[:, 2] *= [1 + 2 * self.settings.margin if face.has_surroundings else 1 for face in faces]
         crops = self._encoder.crop(faces, squares)
         return {"values": self._encoder(crops), "quality": quality(faces, *self._finder(faces))}
 
 
 def quality(faces: Sequence[Face], points: Array, confidence: Array) -> Array:
-    """High for a face that is surely one, frontal and sharp. The length of CLIP's embedding says none of this."""
+    """A score that is high for a certain, frontal and sharp face. It stands in for MagFace's embedding length."""
     frontality = fit_rotation(points)[:, 2, 2].clip(min=0)  # the cosine of the angle to the camera
     inner = squares_around(boxes_of(faces)) * (1, 1, _INNER_SIDE)
     grey = crop_all(faces, inner, _INNER_PX, Resampling.BICUBIC).mean(axis=-1)

@@ -24,7 +24,9 @@ class Landmarks(FaceStage):
     role = "landmarks"
 
     class Settings(FaceSettings):
-        min_confidence: float = Field(MIN_CONFIDENCE, ge=0, le=1, description="Less sure points are masked")
+        min_confidence: float = Field(
+            MIN_CONFIDENCE, ge=0, le=1, description="Points with a lower confidence are masked"
+        )
 
     def files(self) -> dict[str, Path]:
         return MTCNN.files()

@@ -36,7 +36,7 @@ class MagFace(ParticipantStage):
     class Settings(ParticipantSettings):
         weights: str | None = Field(None, description="A file or an address, in place of the one in EGOCACHE_WEIGHTS")
         min_confidence: float = Field(
-            MIN_CONFIDENCE, ge=0, le=1, description="Less sure faces are aligned by their box"
+            MIN_CONFIDENCE, ge=0, le=1, description="A face whose landmarks are less certain is aligned by its box"
         )
         precision: Precision = "auto"
 
@@ -65,7 +65,7 @@ class MagFace(ParticipantStage):
 
 
 def aligned_crops(faces: Sequence[Face], points: Floats, from_box: Array) -> Array:
-    """[n, 112, 112, 3], by the landmarks [n, 5, 2] or, where `from_box`, by those of an average face."""
+    """Crops [n, 112, 112, 3], aligned by the landmarks [n, 5, 2] or, where `from_box`, by an average face's."""
     boxes = boxes_of(faces)[:, None]
     average = boxes[..., :2] + boxes[..., 2:] / 2 + _POINTS_IN_BOX * boxes[..., 2:].max(axis=-1, keepdims=True)
     chosen = np.where(from_box[:, None, None], average, points)

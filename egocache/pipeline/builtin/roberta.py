@@ -103,7 +103,7 @@ class Roberta(DerivedStage):
         self._warn_once = cache(log.warning)
 
     def compute(self, clip: ClipData, upstream: Mapping[str, Entry]) -> Iterator[Steps]:
-        """The wearer's own utterances are masked, as is a context with neither words nor marks."""
+        """One step for each utterance. The wearer's own are masked, as is a context with neither words nor marks."""
         self._check_transcript(upstream["transcript"])
         dialogue, spans = Dialogue.of(upstream["transcript"], clip.wearer), clip.spans
         contexts = {

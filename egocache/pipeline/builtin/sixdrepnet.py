@@ -57,10 +57,10 @@ class SixDRepNetPose(FaceStage):
 
 
 def head_squares(faces: Sequence[Face], margin: float) -> Array:
-    """As the authors' demo: each side is widened by a share of the other, and the centre square is kept."""
+    """Squares [n, 3] as in the authors' demo: each side grows by a share of the other, and the centre is kept."""
     boxes = boxes_of(faces)
     corner, size = boxes[:, :2], boxes[:, 2:]
-    margins = np.array([[margin * face.has_surroundings] for face in faces])  # a black border would help nothing
+    margins = np.array([[margin if face.has_surroundings else 0] for face in faces])
     side = (size + 2 * margins * size[:, ::-1]).min(axis=1)
     return np.column_stack([corner + size / 2, side])
 

@@ -13,8 +13,8 @@ from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.sealed import TEXT
 from egocache.pipeline.backbones.weights import SILERO_VAD, WHISPER_SMALL, hub_file
-from egocache.pipeline.backbones.whisper.language import choose_language, speech_sample
 from egocache.pipeline.builtin.whisper import WHISPER, WhisperBackbone, whisper_config
+from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform, sounds_at
 from egocache.pipeline.stage.audio import Speech, UtteranceStage
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.support.arrays import Array
@@ -34,6 +34,11 @@ _FILENAMES = {
 }
 # Whisper's settings must not make another recipe where it is not used. Stored keys hold these values.
 _WITHOUT_WHISPER = {"source": "dataset", "language": "en", "precision": "auto"}
+
+_SAMPLED_UTTERANCES = 24
+_SAMPLED_MS = 8000  # of each, so that Whisper's 30 s hold several
+# Whisper takes some accented English for Welsh or German, but seldom by this margin once it has a few seconds.
+_ODDS_FOR_ANOTHER = 5
 
 
 class TranscriptSettings(WhisperBackbone):
@@ -89,7 +94,7 @@ class Transcript(UtteranceStage):
 
     @cached_property
     def _transcriber(self) -> "Transcriber":
-        """Loaded for the first sound, as there may be none."""
+        """Whisper is loaded only once a clip has sound, as a dataset may have none."""
         from egocache.pipeline.backbones.whisper.transcriber import Transcriber
 
         settings = self.settings
@@ -108,10 +113,10 @@ class Transcript(UtteranceStage):
         given = self.settings.language
         if given == "auto" or not self.listens_to(clip):
             return None
-        probabilities = self._transcriber.language_probabilities(speech_sample(clip.media, clip.spans))
+        probabilities = self._transcriber.language_probabilities(_speech_sample(clip))
         if given == "clip":
-            return choose_language(probabilities, expected="en")
-        if (heard := choose_language(probabilities, expected=given)) != given:
+            return _choose_language(probabilities, expected="en")
+        if (heard := _choose_language(probabilities, expected=given)) != given:
             warn(
                 f"its speech sounds like '{heard}', which transcript.language={given} makes Whisper translate. "
                 "To keep each clip's own language, use --set transcript.language=clip"
@@ -128,7 +133,7 @@ class Transcript(UtteranceStage):
         return [{"values": np.array([text], object), "language": np.array([language])} for text, _ in transcriptions]
 
     def summarise(self, clip: ClipData, heard: Mapping[Span, list[dict[str, Array]]]) -> Steps:
-        """Silence is present and empty. An utterance with no sound to hear and no text to take is masked."""
+        """Join each utterance's windows. Silence gives empty text; with neither sound nor text, it is masked."""
         spans, listened_to = clip.spans, set(self.listens_to(clip))
         texts = {span: "" if span in listened_to else text.strip() for span, text in clip.texts.items()}
         for span, windows in heard.items():
@@ -141,3 +146,18 @@ class Transcript(UtteranceStage):
             columns["language"] = np.array(languages, object)
         time_s = np.array([span.start_ms / 1000 for span in spans])
         return Steps(np.arange(len(spans)), time_s, from_whisper | (values != ""), columns)
+
+
+def _speech_sample(clip: ClipData) -> list[Waveform]:
+    """The beginnings of a clip's longest utterances, the longest first. One utterance may not show its language."""
+    longest = sorted(clip.spans, key=lambda span: span.start_ms - span.end_ms)[:_SAMPLED_UTTERANCES]
+    stretches_ms = sorted((span.start_ms, min(span.end_ms, span.start_ms + _SAMPLED_MS)) for span in longest)
+    samples = [range(start * SAMPLE_RATE_HZ // 1000, end * SAMPLE_RATE_HZ // 1000) for start, end in stretches_ms]
+    return sorted((sound.waveform for sound in sounds_at(clip.media, samples)), key=len, reverse=True)
+
+
+def _choose_language(probabilities: Mapping[str, float], expected: str) -> str:
+    """The expected language, unless another is clearly more likely."""
+    odds = {code: probability / _ODDS_FOR_ANOTHER for code, probability in probabilities.items()}
+    odds[expected] = probabilities.get(expected, 1)
+    return max(odds, key=odds.__getitem__)

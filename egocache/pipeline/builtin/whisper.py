@@ -74,7 +74,7 @@ class Whisper(AudioStage):
         )
 
     def encode(self, speech: Sequence[Speech]) -> list[dict[str, Array]]:
-        """`transcript` leaves the steps of the windows that it has encoded in this pass."""
+        """Encode the windows, except those whose steps `transcript` has left in this pass."""
         shared = [window.shared.get(self.encoder.identity) for window in speech]
         waveforms = [window.waveform for window, steps in zip(speech, shared, strict=True) if steps is None]
         computed = iter(self.encoder(waveforms) if waveforms else [])

@@ -29,7 +29,7 @@ class NoisySettings(WhisperSettings):
     mixing_ratio: float = Field(0.5, ge=0, le=1, description="Gamma in Eq. 12, unless snr_db is given")
     snr_db: Decibels = Field([], description="Mix to these signal-to-noise ratios instead")
     variants: int = Field(2, ge=1, le=32, description="Draws of noise, for each SNR if there are several")
-    seed: int = 0
+    seed: int = Field(0, description="With the recording and the utterance, it fixes the noise")
 
 
 class WhisperNoisy(Whisper):
@@ -70,7 +70,7 @@ class WhisperNoisy(Whisper):
         return [{"values": np.stack(steps, axis=1)} for steps in zip(*variants, strict=True)]
 
     def mixture(self, speech: Speech, snr_db: float | None, draw: int) -> Waveform:
-        """The noise depends on the utterance and the draw alone, so not on order, workers or the SNR."""
+        """The speech with noise mixed in. The noise depends only on the utterance and the draw, not on their order."""
         rng = np.random.default_rng(int(digest_json([speech.key, self.purpose, self.settings.seed, draw]), 16))
         length = len(speech.waveform)
         sound = noise.excerpt(self._recordings, length, rng) if self._recordings else noise.generate(length, rng)

@@ -1,4 +1,4 @@
-"""From a dialogue's turns to RoBERTa's input. Marks are placed by id, so no spoken text can pass for one."""
+"""Turns a dialogue into RoBERTa's tokens. Marks are placed by id, so no spoken text can pass for one."""
 
 import functools
 from collections.abc import Sequence
@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from egocache.pipeline.backbones.pretrained import loading
+from egocache.pipeline.backbones.model_config import loading
 from egocache.pipeline.backbones.roberta.dialogue import TURN_TYPES, ContextSettings, DialogueTurn, Role
 
 # Each mark's embedding starts as the mean of this text's.
 MARKS = {"[H]": " Earlier:", "[C]": " Now:", "[EA]": " Me:", "[NEA]": " Them:"}
+_OPENINGS = {Role.CURRENT: ["[C]", "[NEA]"], Role.WEARER: ["[EA]"]}  # anyone else's turn opens with [NEA]
 
 
 class Context(NamedTuple):
@@ -44,14 +45,13 @@ class ContextTokenizer:
         self._spell = functools.lru_cache(maxsize=1 << 16)(self._ids_of)
 
     def __call__(self, turns: Sequence[DialogueTurn]) -> Context:
-        """Filled from the newest word backwards, while there is room. A turn that is cut keeps its mark."""
+        """The tokens of the newest words that fit in `max_tokens`. A turn that is cut keeps its mark."""
         opening = self._marks(0, "[H]")
         room = self._settings.max_tokens - 2 - len(opening)
         newest_first: list[_Word] = []
         for turn in reversed(turns):
             turn_type = TURN_TYPES.index((turn.role, turn.age)) if self._with_types else 0
-            speaker = "[EA]" if turn.role == Role.WEARER else "[NEA]"
-            marks = self._marks(turn_type, *["[C]"] * (turn.role == Role.CURRENT), speaker)
+            marks = self._marks(turn_type, *_OPENINGS.get(turn.role, ["[NEA]"]))
             words, is_whole = self._newest_words(turn, turn_type, room - len(marks))
             if words or is_whole or turn.role == Role.CURRENT:
                 newest_first += words + marks[::-1]
@@ -66,7 +66,7 @@ class ContextTokenizer:
         )
 
     def _newest_words(self, turn: DialogueTurn, turn_type: int, room: int) -> tuple[list[_Word], bool]:
-        """Those that fit, newest first, and whether the whole turn does."""
+        """The turn's last words that fit in `room` tokens, newest first, and whether all of them do."""
         words: list[_Word] = []
         for text in reversed(turn.text.split()):
             ids = self._spell(f" {text}")

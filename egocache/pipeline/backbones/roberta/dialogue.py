@@ -49,7 +49,7 @@ TURN_TYPES = [(Role.CURRENT, Age.DURING), *((role, age) for role in Role if role
 
 
 class Dialogue:
-    """One clip's utterances, with their words. It knows no labels."""
+    """One clip's utterances with their words, and without their labels."""
 
     def __init__(self, texts: Mapping[Span, str], wearer: str) -> None:
         self._texts, self._wearer = texts, wearer

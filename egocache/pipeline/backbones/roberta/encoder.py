@@ -18,7 +18,7 @@ from egocache.support.hardware import upload
 
 class RobertaEncoder(nn.Module):
     def __init__(self, weights: Path, tokenizer: ContextTokenizer, **config: Any) -> None:
-        """`config` overrides the model's own."""
+        """Load the model, and add an embedding for each mark that it lacks. `config` overrides its config.json."""
         super().__init__()
         self.model = load_pretrained(transformers.RobertaModel, weights, add_pooling_layer=False, **config)
         known_count = tokenizer.tokenizer.get_vocab_size() - len(tokenizer.new_marks)
@@ -32,7 +32,7 @@ class RobertaEncoder(nn.Module):
         self.model.config.vocab_size = len(table)
 
     def forward(self, contexts: Sequence[Context]) -> Tensor:
-        """[context, width]."""
+        """The first token's state for each context, as [context, width]."""
         ids, types = (
             upload(pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=-1), self.model.device)
             for rows in ([context.ids for context in contexts], [context.types for context in contexts])

@@ -1,4 +1,4 @@
-"""What fine-tuned weights remember. It lies in their config.json, so no copy of the weights is without it."""
+"""How weights were fine-tuned, and on what. It is kept in their config.json, so that every copy has it."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from egocache.pipeline.backbones.kernels import linear_with, pack_linears
-from egocache.pipeline.backbones.pretrained import loading
+from egocache.pipeline.backbones.model_config import loading
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.backbones.whisper.steps import Decoding
 
@@ -63,22 +63,22 @@ class WhisperDecoder:
         """
         longest = self._decoder.config.max_target_positions - 2 - len(self._task)
         limits = [min(_SPARE_TOKENS + math.ceil(seconds * _TOKENS_PER_S), longest) for seconds in durations_s]
-        said: list[list[int]] = [[] for _ in limits]
+        written: list[list[int]] = [[] for _ in limits]
         with self._runtime.inference():
             decoding = Decoding(self._decoder, windows.to(self._runtime.dtype), weights)
-            logits = self._prompt(decoding, len(said), language)
+            logits = self._prompt(decoding, len(written), language)
             logits[:, self._never_first] = -math.inf
-            rows = list(range(len(said)))
+            rows = list(range(len(written)))
             while True:
                 logits[:, self._never] = -math.inf
                 tokens = logits.argmax(-1, keepdim=True)
                 going = [
                     place
                     for place, (row, token) in enumerate(zip(rows, tokens[:, 0].tolist(), strict=True))
-                    if token != self._end and extend(said[row], token) and len(said[row]) < limits[row]
+                    if token != self._end and extend(written[row], token) and len(written[row]) < limits[row]
                 ]
                 if not going:
-                    return [text.strip() for text in self._tokenizer.decode_batch(said)]
+                    return [text.strip() for text in self._tokenizer.decode_batch(written)]
                 if len(going) < len(rows):
                     decoding.keep(torch.tensor(going, device=tokens.device))
                     rows, tokens = [rows[place] for place in going], tokens[going]

@@ -33,7 +33,7 @@ class WhisperEncoder:
     def __init__(
         self, encoder: Any, weights: Path, runtime: Runtime, padding_stride: int, precision: str, layer: int = -1
     ) -> None:
-        """`layer` counts as transformers' `hidden_states` do, in which only the last is normalised."""
+        """Takes over transformers' encoder. `layer` counts as its `hidden_states` do: only the last is normalised."""
         if 0 < layer < len(encoder.layers):
             encoder.layers, encoder.layer_norm = encoder.layers[:layer], nn.Identity()
         encoder.layers = nn.ModuleList(map(_block, encoder.layers))
@@ -46,7 +46,7 @@ class WhisperEncoder:
 
     def __call__(self, waveforms: Sequence[Waveform]) -> list[Array]:
         """[steps, width] for each waveform: the steps that hold sound, without those of the padding."""
-        return sounding_steps(self._encode(waveforms, max(map(_step_count, waveforms))), waveforms)
+        return without_padding(self._encode(waveforms, max(map(_step_count, waveforms))), waveforms)
 
     def whole_windows(self, waveforms: Sequence[Waveform]) -> tuple[Tensor, Tensor]:
         """For the decoder: all tokens [batch, tokens, width], and the steps that each stands for [batch, tokens]."""
@@ -82,7 +82,10 @@ class WhisperEncoder:
             return self.network.layer_norm(last(hidden, token_count, bias))
 
     def _embed(self, mel: Tensor, positions: Tensor) -> Tensor:
-        """Padding beyond `mel` repeats its last step but one; the very last step feels the window's edge."""
+        """The input of the first layer at `positions`, from a spectrogram that stops a little way into the padding.
+
+        Later padding repeats the last step but one. The last differs, as its convolutions reach past the edge.
+        """
         steps = gelu(self.network.conv2(gelu(self.network.conv1(mel)))).transpose(1, 2)
         edge = steps.shape[1] - 1
         source = torch.where(positions == _WINDOW_STEPS - 1, edge, positions.clamp(max=edge - 1))
@@ -90,8 +93,8 @@ class WhisperEncoder:
         return steps.take_along_dim(source[..., None], dim=1) + self.network.embed_positions.weight[positions]
 
 
-def sounding_steps(steps: Tensor, waveforms: Sequence[Waveform]) -> list[Array]:
-    """Copies, so that they do not keep the padding in memory."""
+def without_padding(steps: Tensor, waveforms: Sequence[Waveform]) -> list[Array]:
+    """Each waveform's steps without its padding. They are copied, so that the padding can be freed."""
     counts = list(map(_step_count, waveforms))
     return [row[:count].copy() for row, count in zip(to_numpy(steps[:, : max(counts)]), counts, strict=True)]
 

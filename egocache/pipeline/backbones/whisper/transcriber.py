@@ -11,7 +11,7 @@ from egocache.pipeline.backbones.pretrained import load_pretrained
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.backbones.vad import VoiceDetector
 from egocache.pipeline.backbones.whisper.decoder import WhisperDecoder
-from egocache.pipeline.backbones.whisper.encoder import WINDOW_SAMPLES, WhisperEncoder, sounding_steps
+from egocache.pipeline.backbones.whisper.encoder import WINDOW_SAMPLES, WhisperEncoder, without_padding
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform
 from egocache.support.arrays import Array
 
@@ -49,7 +49,7 @@ class Transcriber:
     def _transcribe(self, waveforms: Sequence[Waveform], language: str | None) -> list[Transcription]:
         encoded, weights = self.encoder.whole_windows(waveforms)
         texts = self.decoder(encoded, weights, [len(waveform) / SAMPLE_RATE_HZ for waveform in waveforms], language)
-        return list(map(Transcription, texts, sounding_steps(encoded, waveforms)))
+        return list(map(Transcription, texts, without_padding(encoded, waveforms)))
 
     def _has_voice(self, waveform: Waveform) -> bool:
         return bool(np.convolve(self._detector(waveform), np.ones(_VOICE_STEPS)).max() >= _MIN_VOICE * _VOICE_STEPS)
