@@ -18,7 +18,11 @@ import egocache
 from egocache.cache_schema.clip import Media
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, sounds_at
 
-VARIANTS = [{"padding_stride": 5}, {"padding_stride": 1}, {"padding_stride": 5, "precision": "float32"}]
+VARIANTS = [
+    {"padding_stride": 1, "precision": "auto"},
+    {"padding_stride": 5, "precision": "auto"},
+    {"padding_stride": 5, "precision": "int8"},
+]
 
 normalise = EnglishTextNormalizer({})
 

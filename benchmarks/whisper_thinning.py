@@ -1,7 +1,7 @@
-"""Exact and thinned Whisper beside padded float32 transformers, on real speech that thinning was not tuned on.
+"""Exact, thinned and int8 Whisper beside padded float32 transformers, on real speech that thinning was not tuned on.
 
 It was tuned on the meetings EN2001a and EN2002a. `--head` instead trains EgoAdapt on the synthetic sample's exact
-features, and scores it on exact and on thinned ones.
+features, and scores it on each kind.
 """
 
 import argparse
@@ -33,8 +33,11 @@ from egocache.pipeline.media import noise
 
 MEETINGS = "EN2003a", "EN2004a", "EN2006a", "ES2003a"
 VIDEOS = "his_girl_friday.mp4", "white_house_statement.mp4", "windy_selfie_rotated.mp4", "grid_bbaf2n.mpg"
-VARIANTS = {"exact": {"padding_stride": 1}, "thinned": {"padding_stride": 5}}
-EQUAL_PRECISION = {f"{name}, float32": each | {"precision": "float32"} for name, each in VARIANTS.items()}
+VARIANTS = {
+    "exact": {"padding_stride": 1, "precision": "auto"},
+    "thinned": {"padding_stride": 5, "precision": "auto"},
+    "thinned, int8": {"padding_stride": 5, "precision": "int8"},
+}
 
 
 def conversation() -> dict[str, list[np.ndarray]]:
@@ -105,7 +108,7 @@ def compare_heads(folder: Path, runs: Path, seeds: int) -> None:
     """`evaluate` refuses other recipes than a run's own, so the head is called directly."""
     recipes = {}
     for name, variant in VARIANTS.items():
-        settings = {"whisper.wearer": False, "whisper.padding_stride": variant["padding_stride"]}
+        settings = {f"whisper.{key}": value for key, value in {"wearer": False, **variant}.items()}
         (recipes[name],) = egocache.extract(SAMPLE, stages=["whisper"], settings=settings, cache=folder).recipes
     cache = egocache.open(folder)
     examples = cache.dataset([recipes["exact"]], split="val").examples
@@ -120,7 +123,7 @@ def compare_heads(folder: Path, runs: Path, seeds: int) -> None:
             results.append(
                 f"{name} mAP {mean_average_precision(labels, own):.1f}, accuracy {accuracy(labels, own):.1f}"
             )
-        moved = abs(scores["exact"] - scores["thinned"]).max()
+        moved = max(abs(scores["exact"] - own).max() for own in scores.values())
         print(f"seed {seed}, {len(labels)} utterances: {'; '.join(results)}; scores moved by {moved:.3f} at most")
 
 
@@ -139,7 +142,7 @@ def main() -> None:
         elif SHARED.is_dir():
             groups = {"conversation": conversation, "harder": harder}[options.speech]()
             chosen = {kind: group[: options.per_group] for kind, group in groups.items()}
-            compare(Path(name), chosen, VARIANTS | (EQUAL_PRECISION if options.speech == "conversation" else {}))
+            compare(Path(name), chosen, VARIANTS)
         else:
             print(f"Skipped: real speech is read from {SHARED}, which is absent.")
 
