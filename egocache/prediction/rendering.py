@@ -15,10 +15,9 @@ from PIL import Image
 
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import GRID_HZ
-from egocache.pipeline.media.aspect import stretch_of, stretched
 from egocache.pipeline.media.audio import whole_sound
 from egocache.pipeline.media.container import stated_duration_s
-from egocache.pipeline.media.video import sample_pictures
+from egocache.pipeline.media.video import sample_pictures, stretch_of, stretched
 from egocache.pipeline.sources.videos import RENDERED
 from egocache.prediction.annotator import Annotator
 from egocache.support.errors import InputError

@@ -14,8 +14,7 @@ from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import GRID_HZ
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.faces import Face
-from egocache.pipeline.media.aspect import stretch_of, stretched
-from egocache.pipeline.media.video import timed_pictures_at
+from egocache.pipeline.media.video import stretch_of, stretched, timed_pictures_at
 from egocache.support.arrays import Array
 from egocache.support.errors import MediaError
 from egocache.support.terminal import some

@@ -11,8 +11,7 @@ from PIL import Image
 
 from egocache.cache_schema.clip import Media
 from egocache.pipeline.backbones.runtime import Runtime
-from egocache.pipeline.media.aspect import stretch_of, stretched
-from egocache.pipeline.media.video import Picture, TimedPicture, pictures_at, sample_pictures
+from egocache.pipeline.media.video import Picture, TimedPicture, pictures_at, sample_pictures, stretch_of, stretched
 from egocache.support.arrays import Array
 from egocache.support.prefetch import prefetched
 

@@ -21,9 +21,8 @@ from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.detection.evidence import LipMotion
 from egocache.pipeline.detection.speech import STEP_S
 from egocache.pipeline.faces import Face, crop_all
-from egocache.pipeline.media.aspect import stretch_of, stretched
 from egocache.pipeline.media.colour import tone_mapped
-from egocache.pipeline.media.video import timed_pictures_at, transfer_of
+from egocache.pipeline.media.video import stretch_of, stretched, timed_pictures_at, transfer_of
 from egocache.support.arrays import Array
 from egocache.support.prefetch import prefetched
 

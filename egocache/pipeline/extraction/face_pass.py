@@ -23,9 +23,8 @@ from egocache.pipeline.detection.box_check import check_face_boxes
 from egocache.pipeline.extraction.keyframes import BLOCK_FRAMES, nearest_keyframes
 from egocache.pipeline.extraction.task import Task
 from egocache.pipeline.faces import Face
-from egocache.pipeline.media.aspect import stretch_of, stretched
 from egocache.pipeline.media.colour import tone_mapped
-from egocache.pipeline.media.video import Picture, pictures_at, transfer_of
+from egocache.pipeline.media.video import Picture, pictures_at, stretch_of, stretched, transfer_of
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.face import FaceStage, Sightings
 from egocache.support.arrays import Array, Floats

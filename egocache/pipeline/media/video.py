@@ -1,5 +1,6 @@
 """The pictures that a player would show at given frames of the 30 Hz grid."""
 
+import functools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,9 +18,12 @@ from egocache.pipeline.media import segment
 from egocache.pipeline.media.colour import tone_mapped
 from egocache.pipeline.media.container import survey_of
 from egocache.pipeline.media.player import Player
+from egocache.support.arrays import Array
 from egocache.support.recordings.survey import Transfer
 
 Picture = npt.NDArray[np.uint8]  # [height, width, 3], RGB, upright
+
+_MOST_STRETCH = 4  # beyond this, the file's tag is a mistake
 
 
 class TimedPicture(NamedTuple):
@@ -86,6 +90,28 @@ def transfer_of(media: Media) -> Transfer:
     """How the clip's pictures encode light, which `tone_mapped` needs to know."""
     picture = None if media.is_segment else survey_of(media).picture
     return picture.transfer if picture else "sdr"
+
+
+@functools.lru_cache(maxsize=64)
+def stretch_of(media: Media) -> Array:
+    """The factors [4] for x, y, width and height that make the upright picture's pixels square. None is below 1.
+
+    DV and AVCHD need this. Boxes count the file's own pixels, but backbones must see a player's picture.
+    """
+    picture = survey_of(media).picture
+    if picture is None or not 1 / _MOST_STRETCH <= picture.pixel_aspect <= _MOST_STRETCH:
+        return np.ones(4)
+    is_turned = (picture.quarter_turns + media.rotation_deg // 90) % 2
+    aspect = 1 / picture.pixel_aspect if is_turned else picture.pixel_aspect
+    return np.tile([max(aspect, 1), max(1 / aspect, 1)], 2)
+
+
+def stretched(picture: Picture, stretch: Array) -> Picture:
+    """The picture with square pixels."""
+    if stretch.max() == 1:
+        return picture
+    width, height = np.rint(stretch[:2] * picture.shape[1::-1]).astype(int).tolist()
+    return np.asarray(Image.fromarray(picture).resize((width, height), Image.Resampling.BILINEAR))
 
 
 class _Converter:
