@@ -1,7 +1,7 @@
 """Users' head and stage files, which a run keeps so that it works after a move, and runs only if they are trusted."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -63,28 +63,22 @@ def runnable(run: Path, folder: str, original: Path, trust_code: bool) -> Path:
             f"{run} needs {original}, which is no longer there. Copy that file, with the modules that it imports, "
             f"into {run / folder}, and repeat the command with --trust-code."
         )
-    if copy is None:
-        _require(trust_code or _is_users_own(original, run), run, [original])
-        return original
-
-    files = sorted(copy.parent.rglob("*.py"))
-    contents = {path.relative_to(copy.parent): path.read_bytes() for path in files}
-    is_in_place = _is_users_own(original, run) and _holds(original.parent, contents)
-    _require(trust_code or is_trusted(files) or (is_in_place and not (run / folder).exists()), run, files)
-    if is_in_place:
+    files = sorted(copy.parent.rglob("*.py")) if copy else [original]
+    contents = {path.relative_to((copy or original).parent): path.read_bytes() for path in files}
+    is_in_place = _is_users_own(original, run) and all(
+        (path := original.parent / name).is_file() and path.read_bytes() == each for name, each in contents.items()
+    )
+    if not (trust_code or (copy and is_trusted(files)) or (is_in_place and not (run / folder).exists())):
+        raise InputError(
+            f"{run} needs code that you have not run before: {some(list(map(str, files)))}. It can do anything that "
+            "you can. Read it, and if you trust it, repeat the command with --trust-code."
+        )
+    if is_in_place or not copy:
         return original  # it may read other files that lie beside it
     # Only the files that were checked are imported: compiled modules in the run's folder could hold anything.
     private = user_cache_path("egocache") / "code" / digest_json([[str(n), c.hex()] for n, c in contents.items()])
     _write_missing(private, contents)
     return private / original.name
-
-
-def _require(may_run: bool, run: Path, files: Iterable[Path]) -> None:
-    if not may_run:
-        raise InputError(
-            f"{run} needs code that you have not run before: {some(list(map(str, files)))}. It can do anything that "
-            "you can. Read it, and if you trust it, repeat the command with --trust-code."
-        )
 
 
 def _is_users_own(file: Path, run: Path) -> bool:
@@ -93,10 +87,6 @@ def _is_users_own(file: Path, run: Path) -> bool:
     is_fixed = file.is_absolute() and {"proc", "fd"}.isdisjoint(file.parts)
     is_outside = file.is_file() and not file.resolve().is_relative_to(run.resolve())
     return is_fixed and is_outside and file.stat().st_uid == os.getuid()
-
-
-def _holds(folder: Path, contents: Mapping[Path, bytes]) -> bool:
-    return all((folder / name).is_file() and (folder / name).read_bytes() == each for name, each in contents.items())
 
 
 def _write_missing(folder: Path, contents: Mapping[Path, bytes]) -> None:

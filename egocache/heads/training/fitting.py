@@ -13,8 +13,7 @@ from egocache.heads.batching import batches
 from egocache.heads.batching.in_memory import in_memory_if_small
 from egocache.heads.runs.run import Run, write_tensors
 from egocache.heads.runs.scorer import Scorer
-from egocache.heads.training.checkpoint import Record
-from egocache.heads.training.loop import Learner, train_round, train_to_best
+from egocache.heads.training.loop import Learner, Record, train_round, train_to_best
 from egocache.heads.training.overconfidence import swap_shares, swapped
 from egocache.support.hardware import training_dtype
 from egocache.support.terminal import log, progress

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from egocache.heads.training.checkpoint import Record
+from egocache.heads.training.loop import Record
 from egocache.support.errors import InputError
 from egocache.support.files import remove_abandoned
 from egocache.support.locks import file_lock

@@ -10,19 +10,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from egocache.heads.runs.run import read_tensors, write_tensors
 from egocache.heads.runs.scorer import fit_platt
 from egocache.heads.scoring.metrics import mean_average_precision
-from egocache.heads.training.checkpoint import Checkpoint, Record
 from egocache.support.errors import EgocacheError
 from egocache.support.hardware import computing_in
 from egocache.support.terminal import log
 
 Rows = TypeVar("Rows")
+Record = dict[str, Any]  # one round's losses, tuning mAP and time
 
 
 class Learner(ABC, Generic[Rows]):
@@ -64,8 +65,7 @@ def train_to_best(learner: Learner[Rows], checkpoint: Path, on_round: Callable[[
     best: dict[str, Tensor] = {}
     history: list[Record] = []
     if checkpoint.exists():
-        last, best, history = Checkpoint.restore(checkpoint, learner.optimiser)
-        learner.model.load_state_dict(last, strict=False)
+        best, history = _restore(learner, checkpoint)
         log.info("Resuming after epoch %g", history[-1]["epoch"])
         on_round(history)
 
@@ -81,7 +81,9 @@ def train_to_best(learner: Learner[Rows], checkpoint: Path, on_round: Callable[[
         history.append(record)
         if best_record(history) is record:
             best = {name: tensor.clone() for name, tensor in learner.state().items()}
-        Checkpoint(learner.state(), best, history).save(checkpoint, learner.optimiser)
+        parts = {"last": learner.state(), "best": best, **learner.optimiser.state_dict()["state"]}
+        tensors = {f"{part}/{name}": tensor for part, state in parts.items() for name, tensor in state.items()}
+        write_tensors(checkpoint, tensors, history)
         on_round(history)
 
     learner.model.load_state_dict(best, strict=False)
@@ -110,6 +112,19 @@ def train_round(learner: Learner[Rows], index: int) -> float:
 def best_record(history: list[Record]) -> Record:
     """The round with the lowest tuning loss, which is steadier than tuning mAP. Without a tuning split, the last."""
     return min(reversed(history), key=lambda record: record.get("tuning_loss", 0))
+
+
+def _restore(learner: Learner[Rows], checkpoint: Path) -> tuple[dict[str, Tensor], list[Record]]:
+    """Sets the model's and the optimiser's state. Returns the best state so far, and the history."""
+    tensors, history = read_tensors(checkpoint)
+    parts: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        part, _, name = key.partition("/")
+        parts.setdefault(part, {})[name] = tensor
+    learner.model.load_state_dict(parts["last"], strict=False)
+    moments = {int(part): state for part, state in parts.items() if part.isdecimal()}
+    learner.optimiser.load_state_dict(learner.optimiser.state_dict() | {"state": moments})
+    return parts["best"], history
 
 
 def _tuning_scores(logits: Tensor, labels: Tensor) -> Record:

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -14,9 +15,9 @@ from egocache.heads.head import HEADS, dataset_for
 from egocache.heads.inputs import silent_wearer_warning
 from egocache.heads.runs.run import Config, Folds, Run
 from egocache.heads.runs.scorer import Scorer
-from egocache.heads.training.checkpoint import Record
 from egocache.heads.training.fitting import fit
 from egocache.heads.training.folder import checked_folder, writing_to
+from egocache.heads.training.loop import Record
 from egocache.heads.training.setup import Setup, set_up, set_up_folds
 from egocache.support.errors import InputError
 from egocache.support.hardware import choose_device
@@ -122,12 +123,10 @@ def _describe_data(setup: Setup) -> None:
 
 def _new_folder(head: str) -> Path:
     for number in itertools.count(1):
-        try:
+        with suppress(FileExistsError):
             (path := Path("runs", f"{head}-{number:03d}")).mkdir(parents=True)
-        except FileExistsError:
-            continue
-        return path
-    raise AssertionError
+            break
+    return path
 
 
 def _refuse_another_run(run: Run, wanted: Config) -> None:
