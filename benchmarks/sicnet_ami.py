@@ -14,10 +14,10 @@ from scipy.optimize import minimize
 
 import egocache
 from egocache.cache_schema.dataset import select
-from egocache.cache_schema.seen import tuning_groups
+from egocache.cache_schema.leaks import tuning_groups
 from egocache.heads.runs.run import Run
-from egocache.heads.scoring.metrics import map_interval, mean_average_precision
-from egocache.heads.scoring.scored_split import Scored
+from egocache.heads.scoring.applied_run import AppliedRun
+from egocache.heads.scoring.metrics import mean_average_precision
 from egocache.pipeline.backbones.roberta.dialogue import Age, Dialogue, Role
 
 # Each row's settings: those of `finetune roberta`, or those of the frozen stage.
@@ -73,7 +73,7 @@ def score(row: str, out: Path, device: str) -> np.ndarray:
     settings = {f"roberta.{key}": value for key, value in stage.items()}
     egocache.extract(stages=["roberta"], settings=settings, cache=cache, device=device)
     run = egocache.train_head("sicnet", out=out / "runs" / row, settings={"visual": False}, cache=cache, device=device)
-    scored = Scored.of(Run(run.run), egocache.open(cache), "val", device, labelled=True, skip_incomplete=False)
+    scored = AppliedRun.of(Run(run.run), egocache.open(cache), "val", device, labelled=True, skip_incomplete=False)
     return scored.utterance_scores
 
 
@@ -90,13 +90,9 @@ def main() -> None:
     results = {row: score(row, options.out, options.device) for row in options.rows}
 
     val = select(egocache.open(options.out / "cache"), "val", labelled=True, unknown_speakers=False)
-    labels, clips = [example.label for example in val], [example.clip for example in val]
-    print(f"| Row | Val mAP | 95% interval | Paired difference from {options.rows[0]} |\n|---|---|---|---|")
+    print("| Row | Val mAP |\n|---|---|")
     for row, scores in results.items():
-        low, high = map_interval(labels, scores, clips)
-        least, most = map_interval(labels, scores, clips, baseline=results[options.rows[0]])
-        value = mean_average_precision(labels, scores)
-        print(f"| {row} | {value:.1f} | {low:.1f} to {high:.1f} | {least:+.1f} to {most:+.1f} |")
+        print(f"| {row} | {mean_average_precision([example.label for example in val], scores):.1f} |")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from egocache.cache_schema.timing import frames_of
 from egocache.heads.batching import batches, bucket
 from egocache.heads.batching.in_memory import in_memory_if_small
 from egocache.heads.runs.scorer import Scorer
-from egocache.heads.training.train import Setup, set_up
+from egocache.heads.training.setup import Setup, set_up
 from egocache.pipeline.extraction.graph import resolve
 
 UTTERANCES_PER_CLIP = 70
