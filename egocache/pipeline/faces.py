@@ -11,7 +11,6 @@ from egocache.pipeline.media.video import Picture
 from egocache.support.arrays import Floats
 
 Size = int | tuple[int, int]  # pixels: a square's side, or width and height
-_Corners = tuple[float, float, float, float]  # left, top, right, bottom
 
 _PATCH_SIDE = 2.0  # in units of the box's longer side: room for every stage's margin
 _SMALLEST_BOX_PX = 2
@@ -62,25 +61,21 @@ class Face:
 
     def box_only(self, size_px: Size = _BOX_ONLY_PX, resample: Image.Resampling = Image.Resampling.BILINEAR) -> "Face":
         """The box alone, stretched, as a picture of its own. By default, what Ego4D's test set gives of a face."""
-        region, corners = self._hull(self.box)
-        pixels = region.resize(width_and_height(size_px), resample, corners)
+        pixels = self._resized(self.box, size_px, resample)
         return Face(np.array([0.0, 0, *pixels.size]), pixels, (0, 0), self.place, has_surroundings=False)
 
     def crop(self, square: Floats, size_px: Size, resample: Image.Resampling) -> Image.Image:
         """A square (centre x, centre y, side) of the picture, resized. It is black beyond the patch."""
-        region, corners = self.region(square)
-        return region.resize(width_and_height(size_px), resample, corners)
-
-    def region(self, square: Floats) -> tuple[Image.Image, _Corners]:
-        """The whole pixels that a square touches, and its corners among them."""
         centre_x, centre_y, side = square
-        return self._hull(np.array([centre_x - side / 2, centre_y - side / 2, side, side]))
+        return self._resized(np.array([centre_x - side / 2, centre_y - side / 2, side, side]), size_px, resample)
 
-    def _hull(self, box: Floats) -> tuple[Image.Image, _Corners]:
+    def _resized(self, box: Floats, size_px: Size, resample: Image.Resampling) -> Image.Image:
         start = box[:2] - self.patch_origin
         corners = np.concatenate([start, start + box[2:]])
-        hull = np.concatenate([np.floor(corners[:2]), np.ceil(corners[2:])]).astype(int)
-        return self.patch.crop(tuple(hull.tolist())), tuple((corners - np.tile(hull[:2], 2)).tolist())
+        whole = np.concatenate([np.floor(corners[:2]), np.ceil(corners[2:])]).astype(int)  # the pixels that it touches
+        size = (size_px, size_px) if isinstance(size_px, int) else size_px
+        inner = tuple((corners - np.tile(whole[:2], 2)).tolist())
+        return self.patch.crop(tuple(whole.tolist())).resize(size, resample, inner)
 
     def aligned(self, points: Floats, template: Floats, size_px: int) -> Image.Image:
         """Moved, turned and scaled so that points [k, 2] of the picture fall nearest to the template's.
@@ -114,10 +109,6 @@ def crop_all(faces: Sequence[Face], squares: Floats, size_px: Size, resample: Im
     # Pillow frees the GIL while it resizes, and gives what the backbones' own transforms give.
     with ThreadPoolExecutor() as pool:
         return np.stack(list(pool.map(lambda f, s: np.asarray(f.crop(s, size_px, resample)), faces, squares)))
-
-
-def width_and_height(size_px: Size) -> tuple[int, int]:
-    return (size_px, size_px) if isinstance(size_px, int) else size_px
 
 
 def squares_around(boxes: Floats) -> Floats:

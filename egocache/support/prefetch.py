@@ -3,9 +3,15 @@
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+def batched(items: Iterator[T], size: int) -> Generator[list[T], None, None]:
+    while batch := list(islice(items, size)):
+        yield batch
 
 
 def prefetched(items: Generator[T, None, None], ahead: int = 2) -> Iterator[T]:

@@ -33,7 +33,7 @@ def check_face_boxes(media: Media, boxes: Boxes, people: Collection[str], runtim
     faceless, refuted = Counter[str](), Counter[str]()  # boxes with no face, and those that more speaks against
     # Frames are chosen as they are decoded, so a person whose first box holds a face costs one picture.
     frames = (f for f in sorted(set().union(*unconfirmed.values())) if any(f in own for own in unconfirmed.values()))
-    for frame, stored, *_ in filter(None, timed_pictures_at(media, frames)) if unconfirmed else ():
+    for frame, stored, *_ in timed_pictures_at(media, frames) if unconfirmed else ():
         if _is_blank(stored):
             continue
         picture = stretched(stored, stretch_of(media))

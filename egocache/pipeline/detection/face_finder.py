@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Generator, Iterator
-from itertools import groupby, islice
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -13,13 +13,13 @@ from egocache.cache_schema.clip import Media
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.media.video import Picture, TimedPicture, pictures_at, sample_pictures, stretch_of, stretched
 from egocache.support.arrays import Array
-from egocache.support.prefetch import prefetched
+from egocache.support.prefetch import batched, prefetched
 
 SMALLEST_FACE_PX = 20  # pictures are shrunk until the smallest wanted face has this size
 _DEFAULT_SHARE = 1 / 18  # of the picture's shorter side: 60 px in 1080p
 _CHUNK_PICTURES = 16
 _TURNED_PICTURES = 8
-SURE = 0.97  # a confidence that a hand, an ear or a pattern seldom gets
+_SURE = 0.97  # a confidence that a hand, an ear or a pattern seldom gets
 
 
 class FaceFinder:
@@ -51,7 +51,7 @@ class FaceFinder:
             if picture is not None:
                 shown = stretched(picture, stretch_of(media))
                 for turn_deg in 0, 90, 180, 270:
-                    sure_counts[turn_deg] += int((self.find_in(np.rot90(shown, -turn_deg // 90))[:, 4] >= SURE).sum())
+                    sure_counts[turn_deg] += int((self.find_in(np.rot90(shown, -turn_deg // 90))[:, 4] >= _SURE).sum())
         best_deg = max(sure_counts, key=sure_counts.__getitem__, default=0)
         if not best_deg or sure_counts[best_deg] < 2:
             return "no face was found"
@@ -65,8 +65,7 @@ class FaceFinder:
     def _batches(self, media: Media, stride: int) -> Generator[list[TimedPicture], None, None]:
         samples = sample_pictures(media, stride, self._scale_for)
         for _, alike in groupby(samples, lambda sample: sample.picture.shape):
-            while batch := list(islice(alike, _CHUNK_PICTURES)):
-                yield batch
+            yield from batched(alike, _CHUNK_PICTURES)
 
     def _scale_for(self, shorter_side_px: int) -> float:
         return min(SMALLEST_FACE_PX / (self._min_size_px or shorter_side_px * _DEFAULT_SHARE), 1)

@@ -1,9 +1,8 @@
 """How each face's mouth moves, once the motion of the head and the camera is taken out."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ from egocache.pipeline.faces import Face, crop_all
 from egocache.pipeline.media.colour import tone_mapped
 from egocache.pipeline.media.video import stretch_of, stretched, timed_pictures_at, transfer_of
 from egocache.support.arrays import Array
-from egocache.support.prefetch import prefetched
+from egocache.support.prefetch import batched, prefetched
 
 _STRIDE = 2  # frames: 15 Hz is three samples to a syllable
 _LONGEST_STEP = 6  # frames between two pictures that are still compared
@@ -64,7 +63,7 @@ class LipReader:
             return {}
         latest: dict[str, tuple[_Seen, Array]] = {}  # each person's last face and its crop
         measured: dict[str, list[Array]] = defaultdict(list)
-        for batch in prefetched(_batched(_faces_at(media, boxes, frames))):
+        for batch in prefetched(batched(_faces_at(media, boxes, frames), _BATCH_FACES)):
             pairs = []
             for seen, crop in self._crops(batch):
                 if seen.person in latest:
@@ -108,21 +107,14 @@ def _faces_at(media: Media, boxes: Boxes, frames: npt.NDArray[np.int64]) -> Iter
     table = np.concatenate(rows)
     table = table[~np.isnan(table[:, 2])]
     table = table[table[:, 0].argsort(kind="stable")]
-    wanted, firsts, counts = np.unique(table[:, 0].astype(int), return_index=True, return_counts=True)
-    earlier, stretch, transfer = None, stretch_of(media), transfer_of(media)
-    pictures = timed_pictures_at(media, map(int, wanted), tone_map=False)
-    for timed, start, count in zip(pictures, firsts, counts, strict=True):
-        if timed is not None and timed.picture is not earlier:  # slow video repeats its pictures
+    earlier, stretch, frame_of_row = None, stretch_of(media), np.ascontiguousarray(table[:, 0])
+    for timed in timed_pictures_at(media, map(int, np.unique(frame_of_row)), tone_map=False):
+        if timed.picture is not earlier:  # slow video repeats its pictures
             earlier, shown = timed.picture, stretched(timed.picture, stretch)
-            for row in table[start : start + count]:
+            for row in table[slice(*frame_of_row.searchsorted([timed.frame, timed.frame + 1]))]:
                 if face := Face.take(shown, row[2:] * stretch):
-                    face = replace(face, patch=tone_mapped(face.patch, transfer))
+                    face = replace(face, patch=tone_mapped(face.patch, transfer_of(media)))
                     yield _Seen(boxes.people[int(row[1])], timed.frame, timed.time_s, face)
-
-
-def _batched(faces: Iterator[_Seen]) -> Generator[list[_Seen], None, None]:
-    while batch := list(islice(faces, _BATCH_FACES)):
-        yield batch
 
 
 @torch.inference_mode()

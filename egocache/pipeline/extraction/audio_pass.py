@@ -3,7 +3,6 @@
 import math
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -17,7 +16,7 @@ from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, sounds_at, tracks_of
 from egocache.pipeline.stage.audio import AudioStage, Speech, UtteranceStage
 from egocache.support.arrays import Array
 from egocache.support.digests import digest_json
-from egocache.support.prefetch import prefetched
+from egocache.support.prefetch import batched, prefetched
 
 _WINDOW_SAMPLES = AudioStage.window_s * SAMPLE_RATE_HZ
 _CHUNK_WINDOWS = 64
@@ -69,8 +68,7 @@ def _decode(media: Media | None, windows: list[Window]) -> Generator[list[_Decod
         _Decoded(w, Speech(w.span, digest_json([recording, w.span, w.samples.start]), sound.waveform), sound.heard)
         for w, sound in zip(windows, sounds_at(media, (window.samples for window in windows)), strict=True)
     )
-    while chunk := list(islice(decoded, _CHUNK_WINDOWS)):
-        yield chunk
+    return batched(decoded, _CHUNK_WINDOWS)
 
 
 def _warnings(media: Media, unheard_s: float) -> Iterator[str]:

@@ -1,16 +1,12 @@
 """One pass over a clip's pictures, which feeds all of its face stages.
 
-Threads decode ahead and keep only the pixels around faces. The stages then take each chunk of
+A thread decodes ahead and keeps only the pixels around faces. The stages then take each chunk of
 frames in turn, upstream first, so `clip` can use the landmarks of the same chunk.
 """
 
-import os
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import cast
 
 import numpy as np
@@ -33,8 +29,6 @@ from egocache.support.recordings.survey import Transfer
 
 _CHUNK_FACES = 128
 _CHUNK_FRAMES = 4096  # bounds the masked rows that a chunk holds
-# One decoder keeps about four cores busy. That outruns networks on a CPU, but not on a GPU.
-_DECODERS = {"cpu": 1, "cuda": min(max((os.cpu_count() or 1) // 4, 1), 4)}
 
 _NamedSteps = tuple[Sequence[object], Steps]  # the people whom the tracks count (stages differ in those), and steps
 
@@ -85,9 +79,8 @@ def run(tasks: Sequence[Task]) -> None:
         tasks[0].warnings += check_face_boxes(media, tasks[0].clip.faces, people, tasks[0].loaded.runtime)
     lost: list[Counter[str]] = [Counter() for _ in tasks]
     chunk_faces = max(_CHUNK_FACES, *(task.loaded.runtime.batch_size for task in tasks))
-    decoder_count = _DECODERS[tasks[0].loaded.runtime.device.type]
 
-    for chunk in chain.from_iterable(prefetched(_decode_side_by_side(media, wanted, chunk_faces, decoder_count))):
+    for chunk in prefetched(_decode(media, wanted, chunk_faces)):
         lost = [before + now for before, now in zip(lost, chunk.lost, strict=True)]
         fresh: dict[str, _NamedSteps] = {}  # by key: a pass can hold two recipes of one stage
         for task, own, faces in zip(tasks, wanted, chunk.faces, strict=True):
@@ -118,58 +111,33 @@ def _runs_of_frames(wanted: list[Wanted], chunk_faces: int) -> Generator[range, 
         start = stop
 
 
-def _decode_side_by_side(
-    media: Media | None, wanted: list[Wanted], chunk_faces: int, decoder_count: int
-) -> Generator[list[_Chunk], None, None]:
-    """Yields the chunks in order. Several decoders take turns at the runs of frames, and work at the same time."""
-    runs = list(_runs_of_frames(wanted, chunk_faces))
-    with ExitStack() as stack:
-        decoders = [
-            stack.enter_context(closing(_decode(media, wanted, runs[first::decoder_count])))
-            for first in range(decoder_count)
-        ]
-        pool = stack.enter_context(ThreadPoolExecutor(decoder_count))
-        while chunks := [chunk for chunk in pool.map(lambda decoder: next(decoder, None), decoders) if chunk]:
-            yield chunks
-
-
-def _decode(media: Media | None, wanted: list[Wanted], runs: list[range]) -> Generator[_Chunk, None, None]:
+def _decode(media: Media | None, wanted: list[Wanted], chunk_faces: int) -> Generator[_Chunk, None, None]:
     boxed = np.unique(np.concatenate([own.frame[own.has_box] for own in wanted]))
-    frames_by_run = [boxed[slice(*boxed.searchsorted((each.start, each.stop)))].tolist() for each in runs]
-    pictures = pictures_at(media, list(chain.from_iterable(frames_by_run)), tone_map=False) if media else iter(())
-    cutter = media and _Cutter(media, wanted)
-    for span, frames in zip(runs, frames_by_run, strict=True):
-        chunk = _Chunk(span, [{} for _ in wanted], [Counter() for _ in wanted])
-        if cutter:
-            for frame in frames:
-                cutter.add_faces(frame, next(pictures), chunk)
+    pictures = pictures_at(media, boxed.tolist(), tone_map=False) if media else iter(())
+    for frames in _runs_of_frames(wanted, chunk_faces):
+        chunk = _Chunk(frames, [{} for _ in wanted], [Counter() for _ in wanted])
+        if media:
+            for frame in boxed[slice(*boxed.searchsorted((frames.start, frames.stop)))]:
+                _add_faces(chunk, media, wanted, frame, next(pictures))
         yield chunk
     next(pictures, None)  # closes the file; or, if no picture was wanted, checks that it can be opened
 
 
-class _Cutter:
-    """Cuts out of each picture the faces that the stages want."""
-
-    def __init__(self, media: Media, wanted: list[Wanted]) -> None:
-        self._media, self._wanted, self._transfer = media, wanted, transfer_of(media)
-
-    def add_faces(self, frame: int, picture: Picture | None, chunk: _Chunk) -> None:
-        media = self._media
-        taken: dict[object, Face | None] = {}  # stages that cut a face in the same way share it
-        for own, faces, lost in zip(self._wanted, chunk.faces, chunk.lost, strict=True):
-            stage = own.stage
-            way = (stage.needs_picture, stage.settings.picture_edge) if type(stage).cut is FaceStage.cut else stage
-            for row in own.rows_in(frame, frame + 1):
-                if np.isnan(own.box[row, 0]):
-                    continue
-                if picture is None:
-                    lost[f"are at times when {media.path} has no picture, or a damaged one"] += 1
-                    continue
-                if media.is_segment and stage.needs_picture:
-                    lost["come from Ego4D's test set, without the picture around them"] += 1
-                    continue
+def _add_faces(chunk: _Chunk, media: Media, wanted: list[Wanted], frame: int, picture: Picture | None) -> None:
+    taken: dict[object, Face | None] = {}  # stages that cut a face in the same way share it
+    for own, faces, lost in zip(wanted, chunk.faces, chunk.lost, strict=True):
+        stage = own.stage
+        way = (stage.needs_picture, stage.settings.picture_edge) if type(stage).cut is FaceStage.cut else stage
+        for row in own.rows_in(frame, frame + 1):
+            if np.isnan(own.box[row, 0]):
+                continue
+            if picture is None:
+                lost[f"are at times when {media.path} has no picture, or a damaged one"] += 1
+            elif media.is_segment and stage.needs_picture:
+                lost["come from Ego4D's test set, without the picture around them"] += 1
+            else:
                 if (key := (way, own.box[row].tobytes())) not in taken:
-                    taken[key] = take_face(stage, media, picture, own.box[row], self._transfer)
+                    taken[key] = take_face(stage, media, picture, own.box[row], transfer_of(media))
                 if face := taken[key]:
                     faces[row] = replace(face, is_estimated=True) if own.is_estimated[row] else face
                 else:

@@ -11,7 +11,6 @@ from av.container import InputContainer
 from av.stream import Stream
 
 from egocache.cache_schema.clip import Media
-from egocache.pipeline.media import segment
 from egocache.support.errors import MediaError
 from egocache.support.recordings.packets import Timeline, open_file, picture_stream, read_packets, try_decoding
 from egocache.support.recordings.survey import Survey, survey
@@ -29,7 +28,7 @@ def survey_of(media: Media) -> Survey:
 
 
 def _file_of(media: Media) -> Path:
-    return Path(media.path, segment.SOUND) if media.is_segment else Path(media.path)
+    return Path(media.path, "audio/aud.wav") if media.is_segment else Path(media.path)
 
 
 def stated_duration_s(media: Media) -> float:
@@ -77,21 +76,21 @@ def decoded_packets(
         if packet is not None and has_only_dts:
             packet.pts = packet.dts
         frames = try_decoding(stream, packet)
-        excess += 1 if _is_bad(frames) else -1
+        excess += 1 if is_bad(frames) else -1
         if excess >= _SUSPICIOUS_PACKETS and not is_checked:  # the part in use is mostly bad; the whole need not be
             _refuse_if_mostly_unreadable(media, stream.index)
             is_checked = True
         yield packet, frames
 
 
-def _is_bad(frames: list[Any] | None) -> bool:
+def is_bad(frames: list[Any] | None) -> bool:
     return frames is None or any(frame.is_corrupt for frame in frames)
 
 
 def _refuse_if_mostly_unreadable(media: Media, stream_index: int) -> None:
     with open_media(media) as container:
         stream = container.streams[stream_index]
-        are_bad = [_is_bad(try_decoding(stream, packet)) for packet in read_packets(container, stream)]
+        are_bad = [is_bad(try_decoding(stream, packet)) for packet in read_packets(container, stream)]
         if sum(are_bad) > len(are_bad) / 2:
             raise MediaError(
                 f"{media.path} is damaged: {sum(are_bad):,} of its {len(are_bad):,} {stream.type} packets cannot be "

@@ -15,6 +15,7 @@ from egocache.cache_schema.timing import GRID_HZ, LONGEST_CLIP_S
 from egocache.pipeline.media.container import (
     clip_origin_s,
     decoded_packets,
+    is_bad,
     keyframe_before_s,
     open_media,
     survey_of,
@@ -127,7 +128,7 @@ class Player:
         if "unordered" in self._survey.picture_quirks:
             self._pictures = _with_sorted_times(self._pictures)
         self._next: av.VideoFrame | None = None
-        self._next_s, self._expected_s = -math.inf, self._first_s
+        self._next_s = -math.inf
         self._advance()
 
     def _advance(self) -> None:
@@ -142,14 +143,22 @@ class Player:
         is_broken = False
         lost_b_frames_s: list[float] = []  # a heap
         newest_s = lost_until_s = -math.inf
-        for packet_s, frames in self._decode_packets():
-            if frames is None and packet_s < newest_s:
+        expected_s = self._first_s
+        has_only_dts = self._container.format.name == "avi" and "unordered" in self._survey.picture_quirks
+        for packet, frames in decoded_packets(self._media, self._container, self._stream, has_only_dts):
+            if is_bad(frames) and not self._is_careful:
+                raise _Damaged
+            packet_s = expected_s if packet is None or packet.pts is None else float(packet.pts * self._tick_s)
+            is_reference_lost, newest_s = frames is None and packet_s >= newest_s, max(newest_s, packet_s)
+            if is_reference_lost:  # take the good pictures that are held back for reordering, before more can be lost
+                frames = try_decoding(self._stream, None)
+                self._stream.codec_context.flush_buffers()
+            elif frames is None:
                 heapq.heappush(lost_b_frames_s, packet_s)
                 lost_until_s = newest_s
-            is_reference_lost, newest_s = frames is None and packet_s >= newest_s, max(newest_s, packet_s)
-            for frame in self._drain() if is_reference_lost else frames or ():
-                time_s = self._expected_s if frame.pts is None else float(frame.pts * self._tick_s)
-                self._expected_s = time_s + (self._duration_s(frame) or 1 / GRID_HZ)
+            for frame in frames or ():
+                time_s = expected_s if frame.pts is None else float(frame.pts * self._tick_s)
+                expected_s = time_s + (self._duration_s(frame) or 1 / GRID_HZ)
                 while lost_b_frames_s and lost_b_frames_s[0] < time_s:
                     yield heapq.heappop(lost_b_frames_s), None
                 is_b_frame = frame.pict_type == PictureType.B
@@ -157,22 +166,8 @@ class Player:
                 is_lost = is_broken or frame.is_corrupt or (is_b_frame and time_s < lost_until_s)
                 yield time_s, None if is_lost else frame
             if is_reference_lost:
-                yield packet_s if is_broken else min(self._expected_s, packet_s), None
+                yield packet_s if is_broken else min(expected_s, packet_s), None
                 is_broken = True
-
-    def _decode_packets(self) -> Iterator[tuple[float, list[av.VideoFrame] | None]]:
-        """Each packet's time, and the pictures that the decoder gives for it, or None if it rejects the packet."""
-        has_only_dts = self._container.format.name == "avi" and "unordered" in self._survey.picture_quirks
-        for packet, frames in decoded_packets(self._media, self._container, self._stream, has_only_dts):
-            if not self._is_careful and (frames is None or any(frame.is_corrupt for frame in frames)):
-                raise _Damaged
-            yield self._expected_s if packet is None or packet.pts is None else float(packet.pts * self._tick_s), frames
-
-    def _drain(self) -> list[av.VideoFrame]:
-        """The good pictures that the decoder holds back for reordering, which what follows could displace."""
-        frames = try_decoding(self._stream, None) or []
-        self._stream.codec_context.flush_buffers()
-        return frames
 
     def _duration_s(self, frame: av.VideoFrame) -> float:
         return float((frame.duration or 0) * self._tick_s)

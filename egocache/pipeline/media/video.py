@@ -1,7 +1,7 @@
 """The pictures that a player would show at given frames of the 30 Hz grid."""
 
 import functools
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +14,11 @@ from PIL import Image
 
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import GRID_HZ, LONGEST_CLIP_S
-from egocache.pipeline.media import segment
 from egocache.pipeline.media.colour import tone_mapped
 from egocache.pipeline.media.container import survey_of
 from egocache.pipeline.media.player import Player
 from egocache.support.arrays import Array
+from egocache.support.errors import MediaError
 from egocache.support.recordings.survey import Transfer
 
 Picture = npt.NDArray[np.uint8]  # [height, width, 3], RGB, upright
@@ -41,41 +41,48 @@ def pictures_at(media: Media, frames: Iterable[int], tone_map: bool = True) -> I
     A caller that keeps only parts of each picture turns `tone_map` off, and applies `tone_mapped` to those parts.
     """
     if media.is_segment:
-        return segment.crops_at(Path(media.path), frames)
-    return (timed and timed.picture for timed in timed_pictures_at(media, frames, tone_map))
+        paths = {int(path.stem): path for path in Path(media.path).glob("face/*.jpg") if path.stem.isdecimal()}
+        yield from (_read_image(paths[frame]) if frame in paths else None for frame in frames)
+        return
+    wanted = list(frames)
+    done = 0
+    for timed in timed_pictures_at(media, wanted, tone_map):
+        place = wanted.index(timed.frame, done)
+        yield from [None] * (place - done) + [timed.picture]
+        done = place + 1
+    yield from [None] * (len(wanted) - done)
 
 
-def timed_pictures_at(media: Media, frames: Iterable[int], tone_map: bool = True) -> Iterator[TimedPicture | None]:
-    """The same with their times, for a clip that is a video."""
+def _read_image(path: Path) -> Picture:
+    try:
+        with Image.open(path) as image:
+            return np.asarray(image.convert("RGB"))
+    except OSError as error:
+        raise MediaError(f"{path} is damaged or is not a picture ({error}). Download it again.") from None
+
+
+def timed_pictures_at(
+    media: Media, frames: Iterable[int], tone_map: bool = True, scale_for: Callable[[int], float] | None = None
+) -> Iterator[TimedPicture]:
+    """Those of a video's frames that have a picture, resized by `scale_for(shorter side)` if it is given."""
     if not survey_of(media).has_picture:
-        yield from (None for _ in frames)
         return
     with ExitStack() as files:
         player, convert = Player(media, files), _Converter(media, tone_map)
         for frame in frames:
-            is_in_clip = media.duration_s is None or frame < round(media.duration_s * GRID_HZ)
-            shown = player.shown_at(frame) if is_in_clip else None
-            yield None if shown is None else _timed(player, frame, convert(shown), 1)
-
-
-def sample_pictures(
-    media: Media, stride: int, scale_for: Callable[[int], float]
-) -> Generator[TimedPicture, None, None]:
-    """Every `stride`-th frame that has a picture, to the clip's end, resized by `scale_for(shorter side)`."""
-    if not survey_of(media).has_picture:
-        return
-    with ExitStack() as files:
-        player, convert = Player(media, files), _Converter(media, tone_map=True)
-        for frame in range(0, round((media.duration_s or LONGEST_CLIP_S) * GRID_HZ), stride):
+            if media.duration_s is not None and frame >= round(media.duration_s * GRID_HZ):
+                return
             if (shown := player.shown_at(frame)) is not None:
-                scale = scale_for(min(shown.width, shown.height))
-                yield _timed(player, frame, convert(shown, scale), scale)
+                scale = scale_for(min(shown.width, shown.height)) if scale_for else None
+                picture = convert(shown, scale)
+                yield TimedPicture(frame, picture, scale or 1, player.shown_since_s, player.part, player.damaged_count)
             elif player.has_ended:
                 return
 
 
-def _timed(player: Player, frame: int, picture: Picture, scale: float) -> TimedPicture:
-    return TimedPicture(frame, picture, scale, player.shown_since_s, player.part, player.damaged_count)
+def sample_pictures(media: Media, stride: int, scale_for: Callable[[int], float]) -> Iterator[TimedPicture]:
+    """Every `stride`-th frame that has a picture, to the clip's end."""
+    return timed_pictures_at(media, range(0, LONGEST_CLIP_S * GRID_HZ, stride), scale_for=scale_for)
 
 
 def quickest_frames(media: Media) -> list[int]:
@@ -86,6 +93,7 @@ def quickest_frames(media: Media) -> list[int]:
         return Player(media, files).quickest_frames()
 
 
+@functools.lru_cache(maxsize=64)
 def transfer_of(media: Media) -> Transfer:
     """How the clip's pictures encode light, which `tone_mapped` needs to know."""
     picture = None if media.is_segment else survey_of(media).picture

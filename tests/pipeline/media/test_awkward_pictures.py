@@ -164,7 +164,7 @@ def test_joined_parts_follow_each_other_with_their_own_sound(tmp_path, suffix, c
     (sound,) = whole_sound(Media(path=str(video)), 80_000)
     loud = np.flatnonzero(np.abs(sound.waveform) > 0.1)
     onsets_s = loud[np.diff(loud, prepend=-9999) > 1000] / 16_000
-    assert numbers_of(shown(video, np.rint(onsets_s * 30))) == pytest.approx([15, 45, 75], abs=1)
+    assert numbers_of(shown(video, np.rint(onsets_s * 30).astype(int))) == pytest.approx([15, 45, 75], abs=1)
 
 
 @given(st.lists(st.tuples(st.integers(0, 10**6), st.integers(20, 60)), min_size=1, max_size=4), st.integers(0, 5))

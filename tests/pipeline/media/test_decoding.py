@@ -19,7 +19,6 @@ from support import (
 
 import egocache
 from egocache.cache_schema.clip import Media
-from egocache.pipeline.extraction import face_pass
 from egocache.pipeline.media.audio import sounds_at
 from egocache.pipeline.media.video import pictures_at
 
@@ -93,20 +92,12 @@ def test_jumping_gives_the_pictures_that_playing_does(tmp_path, name, codec):
     assert [round(picture.mean()) for picture in played[:250]] == pytest.approx(range(250), abs=3)
 
 
-def test_several_decoders_give_what_one_gives(tmp_path, monkeypatch):
-    """As on a GPU. The boxes go on after the picture has ended."""
+def test_boxes_that_go_on_after_the_picture_are_masked_across_chunks(tmp_path):
     video = write_video(tmp_path / "v.mp4", [(frame / 30, flat(frame)) for frame in range(250)])
-    data = one_clip(tmp_path / "data", video, 0.5, 10)
-    alone = egocache.extract(data, stages=[STAGE_FILES["colour"]], cache="alone", device="cpu")
-    monkeypatch.setitem(face_pass._DECODERS, "cpu", 4)
-    monkeypatch.setattr(face_pass, "_CHUNK_FACES", 32)
-    together = egocache.extract(data, stages=[STAGE_FILES["colour"]], cache="together", device="cpu")
-    expected, found = only_features("alone", "colour"), only_features("together", "colour")
+    report = egocache.extract(one_clip(tmp_path / "data", video, 0.5, 10), stages=[STAGE_FILES["colour"]])
+    found = only_features("cache", "colour")
     assert found.values[found.present, 0] == pytest.approx(range(15, 250), abs=3)
-    np.testing.assert_array_equal(found.values, expected.values)
-    np.testing.assert_array_equal(found.times, expected.times)
-    assert together.warnings == alone.warnings
-    assert "50 face boxes" in together.warnings[0]
+    assert "50 face boxes" in report.warnings[0]
 
 
 @pytest.mark.parametrize("folder", ["clips", "clips_540ss", "full_scale", "video_540ss"])
