@@ -128,15 +128,3 @@ def _refuse_separate_sound(surveys: dict[Path, Survey], sound_files: list[Path])
                 f"clip,media,audio\n{video.stem},{video.name},{candidates[0].name}\n"
                 "If they are not, ingest the files by name."
             )
-
-
-def find(path: Path, dropped: Counter[str]) -> list[Path]:
-    if not (reading := read_videos(path)):
-        return []
-    dropped.update({reason: len(files) for reason, files in reading.left_out.items()})
-    return [Path(clip.media.path) for clip in reading.clips if clip.media]
-
-
-def read(path: Path, box_only: bool) -> SourceClip:
-    name, media = unicodedata.normalize("NFC", path.name).strip(), Media(path=str(path.resolve()), box_only=box_only)
-    return SourceClip(name, "", name, WEARER, media, [], detectable=("faces", "spans"))
