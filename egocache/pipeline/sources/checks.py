@@ -13,7 +13,7 @@ from pathlib import Path
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Utterance
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.leaks import folded
-from egocache.pipeline.sources.base import SourceClip
+from egocache.pipeline.sources.base import WEARER, SourceClip
 from egocache.support.errors import InputError, MediaError
 from egocache.support.recordings.survey import Survey, survey
 
@@ -72,9 +72,10 @@ def with_speech(clip: SourceClip, utterances: list[Utterance], place: object, dr
         if start_ms / 1000 > length_s + LATEST_START_S or end_ms / 1000 > length_s + LATEST_END_S:
             what = f"the utterance of {speaker!r} from {start_ms / 1000} to {end_ms / 1000} s"
             raise past_the_end(f"{place}, clip {clip.id!r}: {what}", clip.media)
-    labelled = {u for u in utterances if u.span.speaker == clip.wearer and u.label is not None}
+    wearer = clip.wearer or next((span.speaker for span, _, _ in utterances if span.speaker.lower() == WEARER), "")
+    labelled = {u for u in utterances if u.span.speaker == wearer and u.label is not None}
     dropped["labels on the wearer's own speech, ignored"] += len(labelled)
-    return replace(clip, utterances=[u._replace(label=None) if u in labelled else u for u in utterances])
+    return replace(clip, wearer=wearer, utterances=[u._replace(label=None) if u in labelled else u for u in utterances])
 
 
 def length_of(media: Media | None) -> float:

@@ -237,6 +237,12 @@ def test_similar_ids_that_are_not_ambiguous_pass(tmp_path):
     assert len(read(tmp_path, clips, [SPOKEN | {"speaker": speaker} for speaker in ("a", "-1", "10")])) == 2
 
 
+def test_a_speaker_called_wearer_is_the_wearer_unless_another_is_named(tmp_path):
+    clips = [{"clip": "v", "wearer": ""}, {"clip": "w", "wearer": "me"}]
+    found = read(tmp_path, clips, [SPOKEN | {"clip": clip, "speaker": "wearer", "label": 1} for clip in "vw"])
+    assert [(clip.wearer, clip.utterances[0].label) for clip in found] == [("wearer", None), ("me", 1)]
+
+
 def write_workbook(path, merged=None, **sheets):
     book = openpyxl.Workbook()
     for name, rows in sheets.items():

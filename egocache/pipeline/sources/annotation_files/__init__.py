@@ -8,7 +8,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,7 @@ from egocache.cache_schema.timing import LONGEST_CLIP_S
 from egocache.cache_schema.watching import FilePattern
 from egocache.pipeline.sources.annotation_files import elan, text_formats
 from egocache.pipeline.sources.annotation_files.tiers import utterances_in
-from egocache.pipeline.sources.base import WEARER, SourceClip
+from egocache.pipeline.sources.base import SourceClip
 from egocache.pipeline.sources.checks import with_speech
 from egocache.support.errors import InputError
 
@@ -84,10 +83,9 @@ class Sidecars:
 def annotated(
     clip: SourceClip, files: Sequence[Path], recording: Path, tiers: str, dropped: Counter[str]
 ) -> SourceClip:
-    """The clip with the utterances of these files. Unless it names its wearer, that is the speaker called "wearer"."""
+    """The clip with the utterances of these files."""
     utterances = read(files, clip.id, recording, tiers, dropped)
-    wearer = clip.wearer or next((span.speaker for span, _, _ in utterances if span.speaker.lower() == WEARER), "")
-    return with_speech(replace(clip, wearer=wearer), utterances, " and ".join(map(str, files)), dropped)
+    return with_speech(clip, utterances, " and ".join(map(str, files)), dropped)
 
 
 def read(files: Sequence[Path], clip: str, recording: Path, tiers: str, dropped: Counter[str]) -> list[Utterance]:
