@@ -86,9 +86,10 @@ def _check_units(xywh: Floats, kind: str, reach: float, media: Media | None, pla
     # A body may be mostly out of view, but a face that is worth a box is not.
     points = xywh[:, :2] + (xywh[:, 2:] / 2 if kind == "face" else 0)
     outside = (points > picture_px).any(axis=1).mean()
+    is_typed = (xywh == xywh[0].round()).all()  # one fixed box of whole numbers was not converted by a tool
     if xywh[:, 2:].max() <= 1.5:
         cause, fix = "none is over a pixel or so in size, so they are probably shares of the picture", "`shares`"
-    elif reach <= 110 and max(picture_px) >= 200:
+    elif reach <= 110 and max(picture_px) >= 200 and not is_typed:
         cause, fix = "all lie within about 100 of the corner, so they are probably in percent", "`percent`"
     elif outside > 1 / 3:
         cause = f"{outside:.0%} lie outside it, so they were probably drawn at another resolution or rotation"

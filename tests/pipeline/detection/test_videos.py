@@ -207,7 +207,7 @@ def test_a_report_asks_no_detection_of_annotated_clips_and_flags_a_replaced_vide
     egocache.extract(video, stages=["speakers"], cache=cache)
     assert not egocache.report(cache=cache).remarks
     page = Path("report.html").read_text()
-    assert page.count("</progress> 1/1") == DETECTION
+    assert page.count("1/1 <progress") == DETECTION
     assert page.count("Absent:") == len(CHEAP)  # of the new video
     shutil.copy(recordings[1], video)
     assert "its video was replaced" in egocache.report(cache=cache).describe()

@@ -195,6 +195,10 @@ def test_boxes_in_other_units_are_refused_until_declared(data, units, whole):
     np.testing.assert_allclose(read(data, [CLIP | {"box_units": units}], boxes=boxes)[0].faces.xywh[0], FACE)
 
 
+def test_a_fixed_box_in_the_corner_is_not_taken_for_percent(data):
+    assert read(data, boxes=still_boxes("v", 0, 1, (16, 8, 24, 24)))[0].faces.xywh[0].tolist() == [16, 8, 24, 24]
+
+
 def test_keyframes_are_interpolated_except_across_a_missing_one(tmp_path):
     faces = read(tmp_path, [{"clip": "v"}], boxes=keyframes([0, 1, 2, 3, 5, 6]))[0].faces
     frames = np.arange(181)
