@@ -28,22 +28,16 @@ class RunView:
     labels: npt.NDArray[np.int64]
     scores: Floats
     robustness: Robustness | None  # out-of-fold scores have none
-    epochs: list[dict[str, Any]]
+    remarks: list[str]
+    calibration_error: float
 
     @classmethod
     def of(cls, run: Run, scored: ScoredSplit, split: str) -> "RunView":
         examples = [example for example, known in zip(scored.examples, scored.is_known, strict=True) if known]
         labels, scores, _ = scored.rows()
         robustness = measure_robustness(scored, split) if isinstance(scored, AppliedRun) else None
-        return cls(run, examples, labels, scores, robustness, run.epochs)
-
-    @property
-    def remarks(self) -> list[str]:
-        return self.robustness.remarks if self.robustness else []
-
-    @property
-    def calibration_error(self) -> float:
-        return calibration_error(self.labels, self.scores)
+        remarks = robustness.remarks if robustness else []
+        return cls(run, examples, labels, scores, robustness, remarks, calibration_error(labels, scores))
 
     @property
     def mistakes(self) -> list[tuple[Example, float]]:
@@ -61,7 +55,7 @@ def charts_of(views: Sequence[RunView]) -> dict[str, list[Chart]]:
         return Chart.of(title, x, y, dict(enumerate(map(line, views))), unit=unit)
 
     def by_epoch(title: str, y: str, key: str) -> Chart | None:
-        return chart(title, "Epoch", y, lambda view: [(record["epoch"], record.get(key)) for record in view.epochs])
+        return chart(title, "Epoch", y, lambda view: [(each["epoch"], each.get(key)) for each in view.run.epochs])
 
     def against(title: str, x: str, points: Callable[[Robustness], list[Point]], scale: int = 1) -> Chart | None:
         curves = {run: points(view.robustness) for run, view in enumerate(views) if view.robustness}

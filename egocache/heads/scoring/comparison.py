@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from statistics import fmean, stdev
 
 from egocache.cache_schema.cache import Cache
@@ -19,45 +19,30 @@ from egocache.support.registry import name_of
 from egocache.support.terminal import some
 
 
-@dataclass(frozen=True)
-class Entrant:
-    """A model to compare, and its scores on the shared rows for each seed that has any."""
-
-    name: str
-    runs: list[str]
-    inputs: dict[str, str]
-    seeds: list[Rows]
-
-
-def compare_entrants(entrants: Sequence[Entrant]) -> list[ComparedModel]:
-    compared, baseline = [], None
-    for position, entrant in enumerate(entrants):
-        name, runs, inputs = entrant.name, entrant.runs, entrant.inputs
-        if not entrant.seeds:
-            compared.append(ComparedModel(name=name, seeds=0, inputs=inputs, runs=runs))
+def with_scores(models: Sequence[ComparedModel], scores: Sequence[Sequence[Rows]]) -> list[ComparedModel]:
+    """The models with their figures filled in. `scores` has each model's seeds, all on the same rows."""
+    compared, baseline = list(models), None
+    for position, seeds in enumerate(scores):
+        if not seeds:  # all its runs failed
             continue
-        labels, _, groups = entrant.seeds[0]
-        jackknife = Jackknife.of(labels, [rows.scores for rows in entrant.seeds], groups)
+        labels, _, groups = seeds[0]
+        jackknife = Jackknife.of(labels, [rows.scores for rows in seeds], groups)
         score, gain = jackknife.score(), jackknife.gain_over(baseline) if baseline else Estimate(None)
         if position == 0:
             baseline, gain = jackknife, Estimate(0.0)
-        accuracies = [accuracy(labels, rows.scores) for rows in entrant.seeds]
-        has_spread = len(entrant.seeds) > 1 and score.value is not None
-        compared.append(
-            ComparedModel(
-                name=name,
-                seeds=len(entrant.seeds),
-                map=score.value,
-                map_sd=stdev(jackknife.by_seed.tolist()) if has_spread else None,
-                map_interval=score.interval,
-                gain=gain.value,
-                interval=gain.interval,
-                accuracy=fmean(accuracies),
-                accuracy_sd=stdev(accuracies) if has_spread else None,
-                why_no_interval=score.why_no_interval,
-                inputs=inputs,
-                runs=runs,
-            )
+        accuracies = [accuracy(labels, rows.scores) for rows in seeds]
+        has_spread = len(seeds) > 1 and score.value is not None
+        compared[position] = replace(
+            models[position],
+            seeds=len(seeds),
+            map=score.value,
+            map_sd=stdev(jackknife.by_seed.tolist()) if has_spread else None,
+            map_interval=score.interval,
+            gain=gain.value,
+            interval=gain.interval,
+            accuracy=fmean(accuracies),
+            accuracy_sd=stdev(accuracies) if has_spread else None,
+            why_no_interval=score.why_no_interval,
         )
     return compared
 
@@ -88,18 +73,16 @@ def compare_scored(
     if left_out := [example for example in wanted if example not in shared]:
         clips = some(sorted({example.clip for example in left_out}))
         remarks.append(f"{len(left_out):,} utterances lack a score from some model, and are left out for all: {clips}.")
-    entrants = [
-        Entrant(name, [str(models[m].path) for m in members], scored[members[0]].inputs, [rows[m] for m in members])
+    listed = [
+        ComparedModel(name=name, inputs=scored[members[0]].inputs, runs=[str(models[m].path) for m in members])
         for name, members in zip(names or names_of(models, families), families, strict=True)
     ]
     return Comparison(
         cache=str(cache.store.root),
         split=split,
-        unit="utterance",
-        unknown_speakers=False,
         shared_rows=len(rows[0].labels),
         groups=len(set(rows[0].groups.tolist())),
-        rows=compare_entrants(entrants),
+        rows=with_scores(listed, [[rows[member] for member in members] for members in families]),
         remarks=remarks,
     )
 

@@ -23,7 +23,7 @@ class ComparedModel:
     """Scores are in percent: the mean and the sample standard deviation over seeds. Intervals are 95%."""
 
     name: str
-    seeds: int
+    seeds: int = 0
     map: float | None = None
     map_sd: float | None = None
     map_interval: tuple[float, float] | None = None
@@ -42,8 +42,8 @@ class ComparedModel:
 class Comparison:
     cache: str
     split: str
-    unit: Unit
-    unknown_speakers: bool  # whether speaker "-1" is kept
+    unit: Unit = "utterance"
+    unknown_speakers: bool = False  # whether speaker "-1" is kept
     shared_rows: int
     groups: int
     rows: list[ComparedModel]

@@ -62,7 +62,11 @@ class Robustness:
 def measure_robustness(scored: AppliedRun, split: str) -> Robustness:
     data = scored.data.subset(scored.examples)
     snr_db, remarks = _against_noise(scored, data, split)
-    people = _people_in_view(scored)
+    people = [
+        sum(bool(in_view(boxes, person, example.frames).any()) for person in boxes.people_near(example.frames))
+        for examples, boxes in scored.with_boxes()
+        for example in examples
+    ]
     return Robustness(
         snr_db=snr_db,
         faces_removed=_against_missing_faces(scored, data),
@@ -82,15 +86,6 @@ def _grouped(scored: AppliedRun, keys: Sequence[int] | Sequence[str]) -> list[Po
     for row, key in enumerate(np.asarray(keys)[scored.is_known].tolist()):
         rows_by_key[key].append(row)
     return [_point(key, labels[rows], scores[rows]) for key, rows in sorted(rows_by_key.items())]
-
-
-def _people_in_view(scored: AppliedRun) -> list[int]:
-    """For each example, how many people have a face box in any of its frames."""
-    return [
-        sum(bool(in_view(boxes, person, example.frames).any()) for person in boxes.people_near(example.frames))
-        for examples, boxes in scored.with_boxes()
-        for example in examples
-    ]
 
 
 def _rescored(scored: AppliedRun, data: UtteranceDataset, edits: Sequence[Callable[[Batch], Batch]]) -> list[Point]:

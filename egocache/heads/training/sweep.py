@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -13,10 +13,10 @@ from pydantic import Field
 
 from egocache.cache_schema.cache import Cache
 from egocache.heads.head import HEADS
-from egocache.heads.scoring.comparison import Entrant, compare_entrants
+from egocache.heads.scoring.comparison import with_scores
 from egocache.heads.scoring.evaluation import has_val
 from egocache.heads.scoring.models import OUT_OF_FOLD, score_split
-from egocache.heads.scoring.results_table import FORMATS, Comparison
+from egocache.heads.scoring.results_table import FORMATS, ComparedModel, Comparison
 from egocache.heads.scoring.scored_split import Rows, Unit
 from egocache.heads.training.setup import set_up
 from egocache.heads.training.train import train
@@ -105,8 +105,10 @@ def sweep(
         choose_device(device)
     if not (plan.folds or has_val(cache)):
         raise InputError(f"{cache.store.root} has no labelled val split. Add one, or put `folds: 5` in {file}.")
-    rows = [(row, *_trials(row, plan, cache, out)) for row in expand(plan, file, overrides)]
-    trials = list({trial.out: trial for _, own, *_ in rows for trial in own}.values())
+    models, own_trials, stand_ins = zip(
+        *(_plan(r, plan, cache, out) for r in expand(plan, file, overrides)), strict=True
+    )
+    trials = list({trial.out: trial for own in own_trials for trial in own}.values())
     work = partial(_run, cache.store.root if cluster else cache, plan)
     finished = cluster.map(work, trials, device) if cluster else ((trial, work(trial, device)) for trial in trials)
     outcomes: dict[Path, Outcome] = {}
@@ -114,13 +116,9 @@ def sweep(
         outcomes[trial.out] = outcome or Outcome(error="every worker that tried it died")
         log.info("Finished %d of %d runs", len(outcomes), len(trials))
 
-    entrants = [
-        Entrant(row.name, [str(t.out) for t in own], inputs, [each for t in own if (each := outcomes[t.out].rows)])
-        for row, own, inputs, _ in rows
-    ]
-    groups: list[int] = next((entrant.seeds[0].groups.tolist() for entrant in entrants if entrant.seeds), [])
-    remarks = [stand_in for *_, stand_ins in rows for stand_in in stand_ins]
-    remarks += [remark for trial in trials for remark in outcomes[trial.out].remarks]
+    scores = [[rows for trial in own if (rows := outcomes[trial.out].rows)] for own in own_trials]
+    groups: list[int] = next((seeds[0].groups.tolist() for seeds in scores if seeds), [])
+    remarks = itertools.chain(*stand_ins, *(outcomes[trial.out].remarks for trial in trials))
     result = Sweep(
         cache=str(cache.store.root),
         split=plan.split,
@@ -128,10 +126,7 @@ def sweep(
         unknown_speakers=plan.unknown_speakers,
         shared_rows=len(groups),
         groups=len(set(groups)),
-        rows=[
-            replace(compared, published_map=row.published.map, published_accuracy=row.published.accuracy)
-            for compared, (row, *_) in zip(compare_entrants(entrants), rows, strict=True)
-        ],
+        rows=with_scores(models, scores),
         remarks=list(dict.fromkeys(remarks)),
         out=str(out),
         failures={str(run): outcome.error for run, outcome in outcomes.items() if outcome.error},
@@ -149,7 +144,8 @@ def expand(plan: SweepFile, file: Path, overrides: Mapping[str, object]) -> list
     """
     if len(plan.rows) * len(plan.seeds) * math.prod(map(len, plan.grid.values())) > _MOST_RUNS:
         raise InputError(f"{file} asks for over {_MOST_RUNS:,} runs. Make its grid smaller.")
-    heads = {head: _locate(head, file) for head in (row.head or plan.head for row in plan.rows)}
+    names = {row.head or plan.head for row in plan.rows}
+    heads = {name: str((file.parent / name).absolute()) if is_file_reference(name) else name for name in names}
     own_keys = {head: HEADS.find(reference).Settings.model_fields.keys() for head, reference in heads.items()}
     shared, known = {**plan.settings, **overrides}, set[str]().union(*own_keys.values())
     if unknown := [key for key in shared if key not in known]:
@@ -164,15 +160,10 @@ def expand(plan: SweepFile, file: Path, overrides: Mapping[str, object]) -> list
     return rows
 
 
-def _locate(head: str, file: Path) -> str:
-    """A head's file is named from the sweep file's folder."""
-    return str((file.parent / head).absolute()) if is_file_reference(head) else head
+def _plan(row: SweepRow, plan: SweepFile, cache: Cache, out: Path) -> tuple[ComparedModel, list[Trial], list[str]]:
+    """A row of the table without its scores, its runs, and a remark on each input that is a stand-in.
 
-
-def _trials(row: SweepRow, plan: SweepFile, cache: Cache, out: Path) -> tuple[list[Trial], dict[str, str], list[str]]:
-    """A row's runs, its inputs, and a remark on each input that is a stand-in.
-
-    They are checked before anything trains. Rows that come to the same thing share their runs.
+    The runs are checked before anything trains. Rows that come to the same thing share their runs.
     """
     assert row.head
     roles = HEADS.find(row.head).Settings.parse(row.settings, f"row '{row.name}'").roles()
@@ -185,7 +176,14 @@ def _trials(row: SweepRow, plan: SweepFile, cache: Cache, out: Path) -> tuple[li
     if plan.folds:
         name += f"-folds{plan.folds}"
     trials = [Trial(row.head, pinned, seed, out.absolute() / f"{name}-seed{seed}") for seed in sorted(set(plan.seeds))]
-    return trials, inputs, list(first.config.stand_ins.values())
+    model = ComparedModel(
+        name=row.name,
+        inputs=inputs,
+        runs=[str(trial.out) for trial in trials],
+        published_map=row.published.map,
+        published_accuracy=row.published.accuracy,
+    )
+    return model, trials, list(first.config.stand_ins.values())
 
 
 def _run(cache: Cache | Path, plan: SweepFile, trial: Trial, device: str) -> Outcome:
