@@ -21,9 +21,9 @@ from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.entry import Entry, Rows
 from egocache.cache_schema.recipe import IMPORTED, Column, Recipe
 from egocache.cache_schema.sealed import TEXT
+from egocache.cache_schema.splits import clips_in
 from egocache.support.errors import InputError, NotExtractedError
 from egocache.support.outputs import Output
-from egocache.support.settings import suggest
 from egocache.support.terminal import log, progress, some
 
 FORMAT_ATTRIBUTE, FORMAT = "egocache_export", 1
@@ -63,7 +63,7 @@ def export_hdf5(
         ):
             raise InputError(f"{out} is what {recipe.name} was imported from, and may hold more. Choose another name.")
     output = Output(out, f"features from {cache.store.root}", "the export")
-    wanted = _clips_in(cache, splits)
+    wanted = clips_in(cache.catalog, splits)
     recipes = _choose_recipes(cache, stages, wanted)
     ready = cache.complete_clips(recipes, wanted, skip_incomplete)
     clips = list(map(cache.clip, ready))
@@ -122,13 +122,6 @@ def known_facets(clip: Clip) -> dict[Facet, str]:
     """The digests by which an import checks that a clip is the same. Lacking its video or boxes is no change."""
     unknown = () if clip.media and clip.media.digest else ("media", "framing")
     return {facet: digest for facet, digest in clip.facets.items() if digest and facet not in unknown}
-
-
-def _clips_in(cache: Cache, splits: Sequence[str]) -> list[str]:
-    known = {clip.split for clip in cache.catalog.clips.values()}
-    if unknown := sorted(set(splits) - known):
-        raise InputError(f"No clip is in split '{unknown[0]}'. {suggest(unknown[0], known)}")
-    return [clip.id for clip in cache.catalog.clips.values() if clip.split in splits or not splits]
 
 
 def _choose_recipes(cache: Cache, stages: Sequence[str], clip_ids: list[str]) -> list[Recipe]:

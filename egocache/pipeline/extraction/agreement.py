@@ -38,8 +38,8 @@ def difference(reduced: object, exact: object) -> float | None:
         return None
     left, right = np.concatenate(ours), np.concatenate(theirs)
     if right.dtype.kind in "OUT":
-        words = [" ".join(texts.flat).split() for texts in (left, right)]
-        return _TEXT_WEIGHT * (1 - SequenceMatcher(None, *words, autojunk=False).ratio()) if any(words) else None
+        heard, said = (" ".join(texts.flat).split() for texts in (left, right))
+        return _TEXT_WEIGHT * (1 - SequenceMatcher(a=heard, b=said, autojunk=False).ratio()) if heard or said else None
     left, right = (rows.astype(float).reshape(len(rows), -1) for rows in (left, right))
     distance, length = (float(np.linalg.norm(rows, axis=1).mean()) for rows in (left - right, right))
     if not 0 < length < math.inf:

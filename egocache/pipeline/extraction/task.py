@@ -14,6 +14,8 @@ from egocache.pipeline.stage.clip_data import ClipData
 
 @dataclass
 class Task:
+    """What a pass needs to run one stage on one clip, and where it writes the result."""
+
     loaded: LoadedStage
     clip: ClipData
     upstream: Mapping[str, Entry]  # committed entries; an upstream stage in the same pass is not among them
@@ -24,6 +26,7 @@ class Task:
     writer: EntryWriter = field(init=False)
 
     def start(self, tracks: list[Span] | list[str]) -> None:
+        """Open the entry. `tracks` are the utterances or people that its steps will belong to."""
         self.writer = EntryWriter(self.path, self.loaded.recipe, tracks)
 
     @contextmanager

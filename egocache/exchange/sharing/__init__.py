@@ -1,0 +1,1 @@
+"""Copying a cache to and from object storage, or another folder."""
