@@ -9,8 +9,7 @@ from filelock import Timeout
 
 from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.store import Store
-from egocache.pipeline.extraction.job import Job, Outcome
-from egocache.pipeline.extraction.plan import Plan
+from egocache.pipeline.extraction.job import Job, Outcome, Plan
 from egocache.support.cluster import Cluster
 from egocache.support.errors import InputError
 from egocache.support.terminal import log

@@ -8,9 +8,12 @@ import numpy as np
 from egocache.cache_schema.annotations import Utterance
 from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.coverage import entry_path
+from egocache.cache_schema.entry import Entry
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.sealed import TEXT
 from egocache.cache_schema.store import Failure, Store
+from egocache.cache_schema.upkeep.integrity import mark_damaged
+from egocache.support.errors import DamagedError
 
 _INDEX_BYTES_PER_STEP = 13  # track, time and present
 _METADATA_BYTES = 5000
@@ -65,3 +68,30 @@ class Job:
         path = entry_path(store, recipe, self.clip)
         store.record_failure(path.name, Failure(recipe.stage, self.clip.id, cause, damaged=path.exists()))
         return Outcome(recipe.stage, self.clip.id, "failed", cause)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is missing from a cache, as one job per clip."""
+
+    jobs: list[Job]
+    reused: int
+    failures: list[Outcome] = field(default_factory=list)  # entries that cannot even be tried
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        return list({recipe.key: recipe for job in self.jobs for recipe in job.recipes}.values())
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(job.size_bytes(recipe) for job in self.jobs for recipe in job.recipes)
+
+
+def open_upstream(store: Store, recipe: Recipe, clip: Clip) -> Entry:
+    """An entry that other work builds on. If it is damaged, the next extraction replaces it."""
+    path = entry_path(store, recipe, clip)
+    try:
+        return Entry(path, recipe)
+    except DamagedError as error:
+        mark_damaged(store, path, clip.id, str(error))
+        raise DamagedError(f"its upstream stage '{recipe.stage}' is damaged ({error}). Run extract again.") from None

@@ -12,8 +12,7 @@ from egocache.cache_schema.entry import NotFiniteError
 from egocache.cache_schema.store import Store
 from egocache.pipeline.backbones.weights import WeightsUnavailable
 from egocache.pipeline.extraction import audio_pass, face_pass
-from egocache.pipeline.extraction.job import Job, Outcome
-from egocache.pipeline.extraction.plan import open_upstream
+from egocache.pipeline.extraction.job import Job, Outcome, open_upstream
 from egocache.pipeline.extraction.task import Task
 from egocache.pipeline.extraction.worker import LoadedStage, Worker
 from egocache.pipeline.stage import AudioStage, DerivedStage, FaceStage
