@@ -1,6 +1,10 @@
-"""The command line: thin commands over the Python API. Nothing heavy is imported until one runs."""
+"""The command line. Nothing heavy is imported until a command runs.
+
+A command's parameters have the names of its API function's, so it only declares them and hands on `locals()`.
+"""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,17 +26,22 @@ Cache = Annotated[Path | None, typer.Option(metavar="DIR", help="The cache. Defa
 RunsCache = Annotated[Path | None, typer.Option(metavar="DIR", help="The cache. Default: the run's own.")]
 Trust = Annotated[bool, typer.Option("--trust-code", help="Run head and stage files that came with a run.")]
 Rotate = Annotated[int | None, typer.Option(metavar="DEGREES", help="Turn plain videos clockwise: 90, 180 or 270.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="Decides the initial weights and the order of batches.")]
+Url = Annotated[str, typer.Argument(help="s3://BUCKET/PATH, gs://BUCKET/PATH or file:///PATH.")]
+Replace = Annotated[bool, typer.Option("--replace", help="Replace other versions of clips that have the same ids.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
 Skip = Annotated[bool, typer.Option("--skip-incomplete", help="Leave out clips with absent, stale or failed features.")]
-Run = Annotated[Path, typer.Argument(help="A folder made by train-head.")]
-Splits = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this split. Repeatable.")]
+Stages = Annotated[list[str] | None, typer.Option("--stage", metavar="NAME", help="Only this stage. Repeatable.")]
+Splits = Annotated[list[str] | None, typer.Option("--split", metavar="NAME", help="Only this split. Repeatable.")]
 Workers = Annotated[int | None, typer.Option(metavar="N", help="Start a local Dask cluster.")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join a Dask cluster.")]
 TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Also write learning curves for TensorBoard.")]
 Kept = Annotated[bool, typer.Option("--predictions", help="Work on what predict keeps, instead of a cache.")]
-Wait = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait while the cluster has no workers.")]
+Wait = Annotated[
+    float, typer.Option("--wait", metavar="SECONDS", help="How long to wait while the cluster has no workers.")
+]
 
 
 def _print_version(is_asked: bool) -> None:
@@ -61,7 +70,7 @@ def demo(
     """Do the whole job on a small synthetic sample."""
     from egocache.demo import run_demo
 
-    _finish(run_demo(out, device), as_json)
+    show(run_demo(out, device), as_json)
 
 
 @app.command()
@@ -73,66 +82,53 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Check the device, weights and file system, and time each backbone and head."""
-    checkup = egocache.doctor(only=only or [], download=download, cache=cache, device=device)
-    _finish(checkup, as_json, failed=bool(checkup.failed))
+    _run(egocache.doctor, **locals())
 
 
 @app.command()
 def ingest(
     paths: Annotated[list[Path], typer.Argument(help="Ego4D downloads, folders of tables, or videos.")],
-    replace: Annotated[bool, typer.Option("--replace", help="Replace another dataset's clips of the same id.")] = False,
+    replace: Replace = False,
     rotate: Rotate = None,
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
     """Register datasets in the cache. Repeat it whenever their annotations change."""
-    _finish(egocache.ingest(*paths, cache=cache, replace=replace, rotate=rotate), as_json)
+    _run(egocache.ingest, *paths, **_without(locals(), "paths"))
 
 
 @app.command()
 def extract(
     path: Annotated[Path | None, typer.Argument(help="A dataset or video to ingest first.")] = None,
-    stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A stage to compute. Repeatable.")] = None,
+    stages: Annotated[list[str] | None, typer.Option("--stage", metavar="NAME", help="Compute it. Repeatable.")] = None,
     needed_by: Annotated[str | None, typer.Option("--for", metavar="HEAD_OR_RUN", help="Compute its inputs.")] = None,
-    assignments: Set = None,
-    split: Splits = None,
+    settings: Set = None,
+    splits: Splits = None,
     exact: Annotated[bool, typer.Option("--exact", help="No thinning, no skipped frames and no int8.")] = False,
     float32: Annotated[bool, typer.Option("--float32", help="No mixed precision.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Estimate time and disk; change nothing.")] = False,
     device: Device = "auto",
     workers: Workers = None,
     scheduler: Scheduler = None,
-    wait: Wait = 10,
+    wait_s: Wait = 10,
     trust_code: Trust = False,
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
     """Compute the features that are missing. Settings are STAGE.KEY=VALUE, or KEY=VALUE for the head."""
-    request: dict[str, Any] = {
-        "stages": stage or [],
-        "needed_by": needed_by,
-        "settings": _parse(assignments),
-        "exact": exact,
-        "float32": float32,
-        "splits": split or [],
-        "cache": cache,
-        "device": device,
-        "trust_code": trust_code,
-    }
     if dry_run:
-        _finish(egocache.dry_run(path, **request), as_json)
+        _run(egocache.dry_run, **_without(locals(), "dry_run", "workers", "scheduler", "wait_s"))
     else:
-        report = egocache.extract(path, workers=workers, scheduler=scheduler, wait_s=wait, **request)
-        _finish(report, as_json, failed=bool(report.failed))
+        _run(egocache.extract, **_without(locals(), "dry_run"))
 
 
 @app.command()
 def train_head(
-    name: Annotated[str, typer.Argument(help="A head, such as egoadapt.")],
+    head: Annotated[str, typer.Argument(help="A head, such as egoadapt.")],
     out: Annotated[Path | None, typer.Option(metavar="RUN", help="Default: a new folder under runs/.")] = None,
-    assignments: Set = None,
+    settings: Set = None,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings, in YAML or JSON.")] = None,
-    seed: int = 0,
+    seed: Seed = 0,
     folds: Annotated[int, typer.Option(metavar="K", help="Also cross-validate, in K folds of train's groups.")] = 0,
     tensorboard: TensorBoard = False,
     device: Device = "auto",
@@ -141,26 +137,12 @@ def train_head(
     as_json: Json = False,
 ) -> None:
     """Train a head from the cache, and score it on val. Repeat the command with its --out to resume."""
-    from egocache.support.settings import read_settings
-
-    settings = (read_settings(config) if config else {}) | _parse(assignments)
-    trained = egocache.train_head(
-        name,
-        out=out,
-        settings=settings,
-        seed=seed,
-        folds=folds,
-        tensorboard=tensorboard,
-        cache=cache,
-        device=device,
-        skip_incomplete=skip_incomplete,
-    )
-    _finish(trained, as_json)
+    _run(egocache.train_head, **locals())
 
 
 @app.command()
 def evaluate(
-    runs: Annotated[list[Path], typer.Argument(help="A run, or a CSV file of id and score. Several are an ensemble.")],
+    run: Annotated[list[Path], typer.Argument(help="A run, or a CSV file of id and score. Several are an ensemble.")],
     split: Annotated[str | None, typer.Option(metavar="NAME", help="Default: val. `folds` is out of fold.")] = None,
     predictions: Annotated[Path | None, typer.Option(metavar="FILE", help="Write id, label and score as CSV.")] = None,
     robustness: Annotated[bool, typer.Option("--robustness", help="Also by SNR, faces removed, people, clip.")] = False,
@@ -173,30 +155,19 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run, or anyone's scores, with Ego4D's mAP and accuracy."""
-    if submission:
-        if split not in (None, "test") or predictions or robustness or without or skip_incomplete:
-            raise InputError("--submission scores the whole test set, and takes no option that chooses rows.")
-        _finish(egocache.submit(runs, submission, cache=cache, device=device, trust_code=trust_code), as_json)
-        return
-    evaluation = egocache.evaluate(
-        runs,
-        split=split or "val",
-        predictions=predictions,
-        robustness=robustness,
-        without=without or [],
-        cache=cache,
-        device=device,
-        skip_incomplete=skip_incomplete,
-        trust_code=trust_code,
-    )
-    _finish(evaluation, as_json)
+    if not submission:
+        _run(egocache.evaluate, **_without(locals(), "submission"))
+    elif split not in (None, "test") or predictions or robustness or without or skip_incomplete:
+        raise InputError("--submission scores the whole test set, and takes no option that chooses rows.")
+    else:
+        show(egocache.submit(run, submission, cache=cache, device=device, trust_code=trust_code), as_json)
 
 
 @app.command()
 def compare(
     runs: Annotated[list[Path], typer.Argument(help="Runs or CSV files of scores. Seeds of a model make one row.")],
     split: Annotated[str | None, typer.Option(metavar="NAME", help="Default: folds if all have any, else val.")] = None,
-    name: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="What to call a row. One for each.")] = None,
+    names: Annotated[list[str] | None, typer.Option("--name", metavar="TEXT", help="A name for each row.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the table: .tex, .md or .csv.")] = None,
     device: Device = "auto",
     skip_incomplete: Skip = False,
@@ -205,65 +176,47 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Give each model's paired gain over the first, with a 95% interval."""
-    comparison = egocache.compare(
-        *runs,
-        split=split,
-        names=name or [],
-        out=out,
-        cache=cache,
-        device=device,
-        skip_incomplete=skip_incomplete,
-        trust_code=trust_code,
-    )
-    _finish(comparison, as_json)
+    _run(egocache.compare, *runs, **_without(locals(), "runs"))
 
 
 @app.command()
 def sweep(
     file: Annotated[Path, typer.Argument(help="Heads, settings and seeds, in YAML.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets the runs and the tables.")] = Path("runs/sweeps"),
-    assignments: Set = None,
+    settings: Set = None,
     device: Device = "auto",
     workers: Workers = None,
     scheduler: Scheduler = None,
-    wait: Wait = 10,
+    wait_s: Wait = 10,
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
     """Train and score a grid of runs, and tabulate them. Repeat the command to resume."""
-    settings = _parse(assignments)
-    result = egocache.sweep(
-        file, out=out, settings=settings, cache=cache, device=device, workers=workers, scheduler=scheduler, wait_s=wait
-    )
-    _finish(result, as_json, failed=bool(result.failures))
+    _run(egocache.sweep, **locals())
 
 
 @app.command()
 def finetune(
     name: Annotated[str, typer.Argument(help="The backbone: roberta.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets weights for the stage of that name.")],
-    assignments: Set = None,
-    seed: int = 0,
+    settings: Set = None,
+    seed: Seed = 0,
     tensorboard: TensorBoard = False,
     device: Device = "auto",
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
     """Fine-tune a backbone on the train split, as SICNet's first step. Repeat the command to resume."""
-    settings = _parse(assignments)
-    result = egocache.finetune(
-        name, out, settings=settings, seed=seed, tensorboard=tensorboard, cache=cache, device=device
-    )
-    _finish(result, as_json)
+    _run(egocache.finetune, **locals())
 
 
 @app.command()
 def predict(
-    run: Run,
+    run: Annotated[Path, typer.Argument(help="A folder made by train-head.")],
     video: Annotated[Path, typer.Argument(help="Any video. It needs no annotations.")],
     out: Annotated[Path | None, typer.Option(metavar="PATH", help="Where the CSV, JSON and WebVTT go.")] = None,
     render: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results on the video.")] = None,
-    assignments: Set = None,
+    settings: Set = None,
     rotate: Rotate = None,
     device: Device = "auto",
     trust_code: Trust = False,
@@ -271,24 +224,13 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Say who spoke in a video, and whether to the wearer."""
-    prediction = egocache.predict(
-        run,
-        video,
-        out=out,
-        render=render,
-        settings=_parse(assignments),
-        rotate=rotate,
-        cache=cache,
-        device=device,
-        trust_code=trust_code,
-    )
-    _finish(prediction, as_json)
+    _run(egocache.predict, **locals())
 
 
 @app.command()
 def report(
     runs: Annotated[list[Path] | None, typer.Argument(help="Runs to show side by side.")] = None,
-    out: Annotated[Path, typer.Option(metavar="FILE")] = Path("report.html"),
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
     faces: Annotated[bool, typer.Option(help="Include pictures of faces.")] = True,
     split: Annotated[str, typer.Option(metavar="NAME", help="To score the runs on.")] = "val",
     skip_incomplete: Skip = False,
@@ -298,34 +240,21 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one offline HTML file on the cache and any runs."""
-    result = egocache.report(
-        *runs or [],
-        out=out,
-        faces=faces,
-        split=split,
-        skip_incomplete=skip_incomplete,
-        cache=cache,
-        device=device,
-        trust_code=trust_code,
-    )
-    _finish(result, as_json)
+    _run(egocache.report, *runs or [], **_without(locals(), "runs"))
 
 
 @app.command()
 def export(
     out: Annotated[Path, typer.Argument(help="A file ending in .h5 for features, or a folder for tables.")],
-    stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this stage. Repeatable.")] = None,
-    split: Splits = None,
+    stages: Stages = None,
+    splits: Splits = None,
     elan: Annotated[bool, typer.Option("--elan", help="Write an ELAN file for each clip, to watch and label.")] = False,
     skip_incomplete: Skip = False,
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
     """Write features as HDF5, or utterances and boxes as tables to label."""
-    result = egocache.export(
-        out, stages=stage or [], splits=split or [], elan=elan, skip_incomplete=skip_incomplete, cache=cache
-    )
-    _finish(result, as_json)
+    _run(egocache.export, **locals())
 
 
 @app.command("import")
@@ -337,8 +266,33 @@ def import_features(
     as_json: Json = False,
 ) -> None:
     """Bring in features computed elsewhere, as a stage."""
-    result = egocache.import_features(path, stage, rate_hz=rate_hz, cache=cache)
-    _finish(result, as_json, failed=bool(result.failed))
+    _run(egocache.import_features, **locals())
+
+
+@app.command()
+def push(
+    url: Url,
+    stages: Stages = None,
+    splits: Splits = None,
+    replace: Replace = False,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Copy to object storage what it lacks of the cache. Repeat the command to resume."""
+    _run(egocache.push, **locals())
+
+
+@app.command()
+def pull(
+    url: Url,
+    stages: Stages = None,
+    splits: Splits = None,
+    replace: Replace = False,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Copy from object storage what the cache lacks. Repeat the command to resume."""
+    _run(egocache.pull, **locals())
 
 
 @app.command("list")
@@ -348,13 +302,13 @@ def list_plugins(
     """Show the stages and heads, with their inputs and settings."""
     from egocache.api.listing import list_plugins
 
-    _finish(list_plugins(name), as_json)
+    show(list_plugins(name), as_json)
 
 
 @app.command()
 def status(cache: Cache = None, predictions: Kept = False, as_json: Json = False) -> None:
     """Show each stage's recipes and coverage, and why any clip is not ready."""
-    _finish(egocache.status(cache, predictions=predictions), as_json)
+    _run(egocache.status, **locals())
 
 
 @app.command()
@@ -376,8 +330,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check every checksum. The next extract repairs what is damaged."""
-    verification = egocache.verify(cache, recompute=recompute, device=device)
-    _finish(verification, as_json, failed=bool(verification.damaged))
+    _run(egocache.verify, **locals())
 
 
 @app.command()
@@ -395,26 +348,23 @@ def gc(
     as_json: Json = False,
 ) -> None:
     """List abandoned files and superseded entries."""
-    report = egocache.gc(
-        cache,
-        delete=delete,
-        old_recipes=old_recipes,
-        forget_missing_runs=forget_missing_runs,
-        remove=remove or [],
-        predictions=predictions,
-    )
-    _finish(report, as_json)
+    _run(egocache.gc, **locals())
 
 
-def _parse(assignments: list[str] | None) -> dict[str, object]:
-    from egocache.support.settings import parse_assignments
-
-    return parse_assignments(assignments or [])
+def _without(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
 
 
-def _finish(result: object, as_json: bool, failed: bool = False) -> None:
+def _run(function: Callable[..., object], *arguments: object, as_json: bool, **options: Any) -> None:
+    """Call an API function with the options that have a value, and print its result. Failed work exits with 1."""
+    from egocache.support.settings import parse_assignments, read_settings
+
+    if "settings" in options:
+        config = options.pop("config", None)
+        options["settings"] = (read_settings(config) if config else {}) | parse_assignments(options["settings"] or [])
+    result = function(*arguments, **{name: value for name, value in options.items() if value is not None})
     show(result, as_json)
-    if failed:
+    if any(getattr(result, name, None) for name in ("failed", "failures", "damaged")):
         raise typer.Exit(1)
 
 

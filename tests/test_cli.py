@@ -1,15 +1,21 @@
+import inspect
 import os
 import subprocess
 import sys
 from importlib.metadata import version
 
 import pytest
+import typer.main
 from hypothesis import given
 from hypothesis import strategies as st
 from support import CHEAP_INPUTS, run_cli, run_json, stage_options
 
+import egocache
+from egocache.cli import app
 from egocache.heads.runs.run import Run
 from egocache.support.settings import as_options, parse_assignments
+
+COMMANDS = typer.main.get_command(app).commands
 
 
 def test_help_imports_nothing_heavy():
@@ -22,6 +28,13 @@ def test_help_imports_nothing_heavy():
 
 def test_version_is_the_installed_packages():
     assert run_cli("--version").stdout == f"egocache {version('egocache')}\n"
+
+
+@pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"demo", "list"}))
+def test_every_option_is_a_parameter_of_its_api_function(name):
+    function = egocache.import_features if name == "import" else getattr(egocache, name.replace("-", "_"))
+    options = {option.name for option in COMMANDS[name].params} - {"as_json", "config", "dry_run", "submission"}
+    assert options == inspect.signature(function).parameters.keys()
 
 
 def test_the_cache_can_come_from_the_environment(dataset, tmp_path):

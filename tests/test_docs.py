@@ -53,12 +53,12 @@ def check_command(words):
     if name in ("--help", "--version"):
         return
     options = typer.main.get_command(app).commands[name].make_context(name, arguments).params
-    assignments = parse_assignments(options.get("assignments") or [])
-    head = options["name"] if name == "train-head" else options.get("needed_by")
+    assignments = parse_assignments(options.get("settings") or [])
+    head = options["head"] if name == "train-head" else options.get("needed_by")
     if head in HEADS.names() or (name == "train-head" and not head.endswith(".py") and not head.isupper()):
         HEADS.find(head).Settings.parse({key: text for key, text in assignments.items() if "." not in key}, head)
     if name == "extract":
-        for stage in options["stage"] or ():
+        for stage in options["stages"] or ():
             assert stage in STAGES.names() or re.search(r"@|\.py$|^[A-Z]+$", stage), stage
         for stage, _, key in (dotted.partition(".") for dotted in assignments):
             assert not key or stage not in STAGES.names() or key in STAGES.find(stage).Settings.model_fields, key

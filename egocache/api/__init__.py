@@ -7,6 +7,7 @@ from egocache.api.predicting import predict
 from egocache.api.results import report
 from egocache.api.runs import finetune, train_head
 from egocache.api.scoring import compare, evaluate, submit, sweep
+from egocache.api.sharing import pull, push
 from egocache.api.upkeep import gc, status, use, verify
 from egocache.cache_schema.views import View
 
@@ -24,6 +25,8 @@ __all__ = [
     "ingest",
     "open",
     "predict",
+    "pull",
+    "push",
     "report",
     "status",
     "submit",
