@@ -25,7 +25,7 @@ from egocache.heads.head import HEADS
 from egocache.pipeline.extraction.graph import STAGES
 from egocache.support.settings import parse_assignments
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 DEMO_STAGES = ["whisper", "clip", "landmarks", "landmark-pose"]
 
 # A Python block that holds one of these is compiled, but not run.
