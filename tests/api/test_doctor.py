@@ -35,7 +35,7 @@ def test_it_says_what_fails_and_what_it_could_not_check_and_downloads_nothing(mo
     Path("faulty.py").write_text(Path(STAGE_FILES["loudness"]).read_text().replace("levels =", "levels = 1 / 0;"))
     Path("cache").mkdir()
     Path("cache/thesis.tex").touch()
-    checkup = doctor(only=["whisper", "transcript", "faulty.py", "egoadapt"], device="cpu")
+    checkup = doctor(only=["whisper", "transcript", "faulty.py", "landmark-pose", "egoadapt"], device="cpu")
     found = results(checkup)
     assert [name for name in found if found[name][0] == "failed"] == ["cache", "stage faulty"]
     assert "ZeroDivisionError" in found["stage faulty"][1]

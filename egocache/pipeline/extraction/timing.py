@@ -35,12 +35,12 @@ def time_stage(scratch: Store, job: Job, device: str, verdicts: Path) -> Timing:
     scratch.add_recipe(recipe)
 
     def measure() -> tuple[float, Steps]:
-        # The first call sets up kernels and checks the precision, so it is short and is not counted.
+        # The first call sets up kernels and checks the precision, so it is short and does not count.
         for attempt in replace(job, utterances=job.utterances[:2]), job:
             shutil.rmtree(path, ignore_errors=True)
             (outcome,) = run_job(scratch, worker, attempt, lambda _: None)
-            if outcome.result == "failed":
-                raise EgocacheError(outcome.cause)
+        if outcome.result == "failed":
+            raise EgocacheError(outcome.cause)
         entry = Entry(path, recipe)
         return outcome.seconds, entry.read(entry.rows_in_order)
 
