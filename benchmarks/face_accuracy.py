@@ -1,4 +1,4 @@
-"""What int8 costs CLIP, and what keyframes cost head pose, on real videos that neither was tuned on.
+"""What int8 costs CLIP, and what keyframes cost head pose, on real videos that int8 was not tuned on.
 
 Motion is the cosine once each person's mean is taken out. 6DRepNet's trained weights cannot always be had, so the
 interpolation is judged on `landmark-pose`, against its own result in every frame.

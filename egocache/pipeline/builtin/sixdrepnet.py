@@ -28,7 +28,7 @@ class SixDRepNetPose(FaceStage):
         weights: str | None = Field(None, description="A file or an address, in place of the published checkpoint")
         margin: float = Field(0.2, ge=0, le=0.5, description="Added on each side of the box")
         keyframe_stride: Annotated[int, Earlier(1), Exact(1)] = Field(
-            3, ge=1, le=15, description="Run the network on one frame in this many, and interpolate the others"
+            4, ge=1, le=15, description="Run the network on one frame in this many, and interpolate the others"
         )
         precision: Precision = "auto"
 

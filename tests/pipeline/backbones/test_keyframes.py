@@ -24,7 +24,7 @@ def test_keyframes_enclose_each_frame_without_a_gap_a_jump_or_another_person(see
         assert (before[first], after[first], before[last], after[last]) == (first, first, last, last)
 
 
-def test_a_steady_turn_is_recovered_in_every_frame_from_a_third_of_them(tmp_path, monkeypatch):
+def test_a_steady_turn_is_recovered_in_every_frame_from_a_quarter_of_them(tmp_path, monkeypatch):
     """In place of the network, a box's x is its yaw in degrees. `b` follows `a` at once, and has a gap."""
     encoded = []
 
@@ -53,7 +53,7 @@ def test_a_steady_turn_is_recovered_in_every_frame_from_a_third_of_them(tmp_path
     egocache.ingest(write_tables(tmp_path / "data", [{"clip": "c", "media": video}], turns, boxes))
     settings = {"sixdrepnet.weights": str(video), "sixdrepnet.max_gap_s": 0, "sixdrepnet.precision": "float32"}
 
-    for exact, most in (False, 66), (True, 179):
+    for exact, most in (False, 51), (True, 179):
         encoded.clear()
         egocache.extract(stages=["sixdrepnet"], settings=settings, exact=exact)
         cache = egocache.open()
