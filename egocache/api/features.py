@@ -1,14 +1,19 @@
 """Getting datasets and features into a cache, and out again."""
 
+import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from egocache.api.opening import Location, Values, cache_path, open
-from egocache.api.requests import parse_request
 from egocache.cache_schema.store import Store
+from egocache.pipeline.extraction.request import Request, RequestedStage
 from egocache.support.cluster import Cluster
 from egocache.support.errors import InputError
+from egocache.support.markers import Exact, FullPrecision
+from egocache.support.registry import is_file_reference, name_of
+from egocache.support.settings import by_stage
 from egocache.support.terminal import Described, log
 
 if TYPE_CHECKING:
@@ -67,7 +72,7 @@ def extract(
     """
     from egocache.pipeline.extraction.extract import extract
 
-    request = parse_request(stages, needed_by, settings, splits, float32=float32, exact=exact, trust_code=trust_code)
+    request = parse_request(stages, needed_by, settings, float32, exact, trust_code, splits)
     cluster = Cluster.requested(workers, scheduler, wait_s)
     store = Store(cache_path(cache))
     if path:
@@ -77,8 +82,24 @@ def extract(
 
 
 def dry_run(
-    path: Location | None = None,
-    *,
+    path: Location | None = None, *, cache: Location | None = None, device: str = "auto", **request: Any
+) -> "Estimate":
+    """What `extract` would compute, and its time and disk. The cache is left as it is.
+
+    It takes the arguments of `extract`, apart from those for workers.
+    """
+    from egocache.pipeline.extraction.estimate import estimate, scratch_copy
+
+    parsed, store = parse_request(**request), Store(cache_path(cache))
+    with scratch_copy(store) as scratch:
+        if path:
+            ingest(path, cache=scratch.root)
+        elif not store.is_unused():
+            open(store.root).refuse_changed_files()
+        return estimate(store, scratch, parsed, device)
+
+
+def parse_request(
     stages: Sequence[str] = (),
     needed_by: Location | None = None,
     settings: Values | None = None,
@@ -86,21 +107,40 @@ def dry_run(
     exact: bool = False,
     trust_code: bool = False,
     splits: Sequence[str] = (),
-    cache: Location | None = None,
-    device: str = "auto",
-) -> "Estimate":
-    """What `extract` would compute, and its time and disk. The cache is left as it is."""
-    from egocache.pipeline.extraction.estimate import estimate
-    from egocache.pipeline.extraction.scratch import scratch_copy
+) -> Request:
+    """One `Request` from the arguments of `extract`."""
+    if not (stages or needed_by):
+        raise InputError("Say what to extract: --stage NAME (such as whisper), or --for HEAD (such as egoadapt).")
+    target, settings = str(needed_by or ""), settings or {}
+    is_run = (os.sep in target and not is_file_reference(target)) or Path(target, "config.json").exists()
+    for_head = {key: value for key, value in settings.items() if "." not in key and target and not is_run}
+    request = Request(
+        stages=[RequestedStage(str(reference)) for reference in ([stages] if isinstance(stages, str) else stages)],
+        settings=by_stage({key: value for key, value in settings.items() if key not in for_head}),
+        marked=[marker for marker, is_asked_for in ((Exact, exact), (FullPrecision, float32)) if is_asked_for],
+        needs_utterances=bool(target),
+        splits=[splits] if isinstance(splits, str) else splits,
+    )
+    if not target:
+        return request
+    from egocache.heads.head import HEADS  # imports torch
+    from egocache.heads.runs.run import Run
 
-    request = parse_request(stages, needed_by, settings, splits, float32=float32, exact=exact, trust_code=trust_code)
-    store = Store(cache_path(cache))
-    with scratch_copy(store) as scratch:
-        if path:
-            ingest(path, cache=scratch.root)
-        elif not store.is_unused():
-            open(store.root).refuse_changed_files()
-        return estimate(store, scratch, request, device)
+    if is_run:
+        return dataclasses.replace(request, recipes=Run(target, trust_code).recipes_to_extract())
+    kind = HEADS.find(target).Settings
+    head, roles, fallbacks = kind.parse(for_head, f"head '{target}'"), kind.roles(), kind.fallbacks(for_head)
+    inputs = [
+        RequestedStage(
+            reference,
+            fallback=None if name_of(reference) in request.settings else fallbacks.get(role),  # a setting names it
+            is_optional=roles[role].optional and role not in for_head,
+            is_training_only=roles[role].training_only,
+            context_s=head.view(role).window_s or 0,
+        )
+        for role, reference in head.inputs().items()
+    ]
+    return dataclasses.replace(request, stages=[*request.stages, *inputs])
 
 
 def export(

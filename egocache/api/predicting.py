@@ -34,7 +34,4 @@ def predict(
     from egocache.heads.runs.run import Run
     from egocache.prediction import predict
 
-    trained, path = Run(run, trust_code), Path(video).expanduser()
-    return predict(
-        trained, path, out=out, render=render, settings=settings or {}, cache=cache, device=device, rotate=rotate
-    )
+    return predict(Run(run, trust_code), Path(video).expanduser(), out, render, settings or {}, cache, device, rotate)

@@ -61,7 +61,6 @@ class Prediction:
 def predict(
     run: Run,
     video: Path,
-    *,
     out: Location | None,
     render: Location | None,
     settings: Mapping[str, object],

@@ -38,14 +38,10 @@ class Exact(Marker):
     option = "--exact"
 
 
-class InFloat32(Marker):
-    """The value that `extract --float32` gives the setting."""
+class FullPrecision(Marker):
+    """The value that `extract --float32` gives the setting. At any other, the stage runs in the fastest precision."""
 
     option = "--float32"
-
-
-class FullPrecision(InFloat32):
-    """At any other value than this, the stage's runtime has the device's fastest floating-point type."""
 
 
 Precision = Annotated[Literal["auto", "float32"], FullPrecision("float32")]

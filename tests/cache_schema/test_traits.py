@@ -7,6 +7,7 @@ from support import STAGE_FILES, TINY_WHISPER
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.traits import Traits
 from egocache.pipeline.extraction.graph import Graph
+from egocache.pipeline.extraction.request import Request, RequestedStage
 from egocache.support.markers import FormerDefault
 from egocache.support.settings import by_stage
 
@@ -21,7 +22,7 @@ def undeclared(recipe):
 
 def test_the_filled_in_traits_are_those_that_the_stages_declare():
     stages = [*STAGES, "speakers", "speaker-faces", STAGE_FILES["loudness"]]
-    graph = Graph(stages, by_stage(TINY_WHISPER), marked=[FormerDefault])  # as they were then
+    graph = Graph(Request([*map(RequestedStage, stages)], settings=by_stage(TINY_WHISPER), marked=[FormerDefault]))
     for recipe in map(graph.recipe, graph.stages):
         assert undeclared(recipe).key == recipe.key
         assert undeclared(recipe).traits == msgspec.structs.replace(recipe.traits, earlier_values={}), recipe.stage

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.store import Store
-from egocache.support.markers import Earlier, Exact, FormerDefault, InFloat32
+from egocache.support.markers import Earlier, Exact, FormerDefault, FullPrecision
 from egocache.support.settings import Settings
 
 
@@ -27,15 +27,20 @@ def recipe_settings(settings: Settings) -> dict[str, object]:
     return {key: value for key, value in settings.model_dump(mode="json").items() if (key, value) not in earlier}
 
 
-def kept_values(settings: Settings, given: Mapping[str, object], stored: Sequence[Recipe]) -> dict[str, object]:
-    """The values from a stage's stored recipes that replace its defaults. `settings` is parsed from `given`.
+def kept_values(
+    name: str, kind: type[Settings], given: Mapping[str, object], stored: Sequence[Recipe]
+) -> dict[str, object]:
+    """The values from a stage's stored recipes that replace its defaults.
 
     A stored recipe is used whole if it differs only in former defaults and, failing that, also in more exact values.
     If none fits, the new recipe takes the former defaults of the current one, so that the two can be compared.
     """
-    kind, wanted = type(settings), settings.model_dump(mode="json")
+    if not stored:
+        return {}
+    own = {key: value for key, value in given.items() if key in kind.model_fields}  # the rest may be a follower's
+    wanted = kind.parse(own, f"stage '{name}'").model_dump(mode="json")
     former = [*FormerDefault.values_in(kind).items()]
-    more_exact = [*Exact.values_in(kind).items(), *InFloat32.values_in(kind).items()]
+    more_exact = [*Exact.values_in(kind).items(), *FullPrecision.values_in(kind).items()]
 
     def differences(recipe: Recipe) -> dict[str, object]:
         values = (Earlier.values_in(kind) | recipe.settings | recipe.locations).items()
@@ -47,8 +52,7 @@ def kept_values(settings: Settings, given: Mapping[str, object], stored: Sequenc
         for candidate in candidates:
             if all(item in allowed for item in candidate.items()) and not candidate.keys() & given.keys():
                 return candidate
-    current = candidates[0] if candidates else {}
-    return {key: value for key, value in current.items() if (key, value) in former and key not in given}
+    return {key: value for key, value in candidates[0].items() if (key, value) in former and key not in given}
 
 
 def anchored(location: object) -> object:

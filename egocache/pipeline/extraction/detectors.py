@@ -1,112 +1,121 @@
-"""Which stages find the boxes and utterances that a clip lacks.
+"""Chooses the stages that find the boxes and utterances which a clip lacks, and puts their results in the catalog.
 
-Detection decides every other entry of a clip, so a choice of detector and its settings last: the cache's current
-ones apply unless others are named or set.
+Detection decides every other entry of a clip, so the cache's current detectors and their settings apply until others
+are named or set. Only what a clip's source leaves open is filled in. Stages cannot tell detected from given.
 """
 
+import functools
 from collections.abc import Collection, Sequence
-from functools import cached_property
 from pathlib import Path
+from typing import cast
 
-from egocache.cache_schema.annotations import Facet
-from egocache.cache_schema.clip import Clip
+from egocache.cache_schema.annotations import Boxes, Facet, Span, Utterance
+from egocache.cache_schema.catalog import Catalog, refresh, write_boxes
+from egocache.cache_schema.clip import Clip, digest_annotations
 from egocache.cache_schema.recipe import Recipe, in_order
+from egocache.cache_schema.store import Store
 from egocache.cache_schema.traits import Detects
 from egocache.pipeline.extraction.graph import STAGES, Graph, reference_of, values_of
-from egocache.pipeline.stage.detection import WithGivenBoxes
+from egocache.pipeline.extraction.job import open_upstream
+from egocache.pipeline.extraction.request import Request, RequestedStage
+from egocache.pipeline.stage.detection import WithGivenBoxes, boxes_in
 from egocache.support.errors import InputError
-from egocache.support.registry import CODE, is_file_reference, name_of
-from egocache.support.settings import StageSettings
+from egocache.support.registry import CODE, is_file_reference
+from egocache.support.settings import StageSettings, suggest
 from egocache.support.trust import is_trusted
 
 Finders = dict[Facet, Recipe]  # the recipe whose entry gives each of a clip's facets
 
-# What must be detected for a stage that reads each facet, and what each kind of detector supplies.
-_NEEDS: dict[str, Facet] = {"spans": "spans", "text": "spans", "faces": "faces", "bodies": "faces"}
-_SUPPLIES: dict[str, Facet] = {"utterances": "spans", "faces": "faces", "named faces": "faces"}
-
-
-def facets_to_detect(recipes: Sequence[Recipe]) -> set[Facet]:
-    """Those that the detectors among these recipes supply, and that the other recipes read."""
-    supplied = {_SUPPLIES[recipe.traits.detects] for recipe in recipes if recipe.traits.detects}
-    features = in_order(recipe for recipe in recipes if not recipe.traits.detects)
-    return supplied | {_NEEDS[facet] for recipe in features for facet in recipe.reads if facet in _NEEDS}
-
 
 class Detectors:
-    """The detectors of one extraction.
+    """The detectors of one extraction. No stage is set up until a clip needs one, or a setting must be checked.
 
     Args:
         in_use: the cache's current detection recipes.
         named: the detectors that the request names.
-        settings: those of the request that no other stage takes.
+        settings: each must be for a detector, or for one of the request's `other_stages`.
     """
 
-    def __init__(self, in_use: Sequence[Recipe], named: Sequence[Recipe], settings: StageSettings) -> None:
-        self._named, self._settings = named, settings
+    def __init__(
+        self, in_use: Sequence[Recipe], named: Sequence[Recipe], settings: StageSettings, other_stages: Collection[str]
+    ) -> None:
+        self._named, self._settings, self._graph = named, settings, functools.cache(self._make_graph)
         # The user's own detector stays until another of its kind is named, even if it has a built-in one's name.
         replaced = {recipe.traits.detects for recipe in named}
         staying = in_order(recipe for recipe in in_use if recipe.traits.detects not in {*replaced, None})
-        self._lasting = [r for r in staying if CODE in r.files and r.traits.detects not in replaced]
+        self._own = [recipe for recipe in staying if CODE in recipe.files and recipe.traits.detects not in replaced]
         built_in = [recipe for recipe in in_use if CODE not in recipe.files]
-        self._recipes = {recipe.stage: recipe for recipe in [*built_in, *in_order(named), *self._lasting, *named]}
-
-    @property
-    def names(self) -> set[str]:
-        """The stages that detection may run. Asking for them checks their settings."""
-        return self._with_detected_boxes.names_in_use
+        self._recipes = {recipe.stage: recipe for recipe in [*built_in, *in_order(named), *self._own, *named]}
+        for name in settings:
+            if name not in (known := {*other_stages, *self._graph(has_given_boxes=False).stages}):
+                raise InputError(f"--set names '{name}', which is not a stage of this run. {suggest(name, known)}")
 
     def finders(self, clip: Clip, wanted: Collection[Facet]) -> Finders:
         """The detectors for those of the wanted facets that the clip's source leaves open."""
-        lacking = {*wanted} & {*clip.detectable}
-        if not lacking:
+        if not {*wanted} & {*clip.detectable}:
             return {}
-        graph = self._with_detected_boxes if "faces" in clip.detectable else self._with_given_boxes
+        graph = self._graph(has_given_boxes="faces" not in clip.detectable)
         if "spans" not in clip.detectable:
             return {"faces": graph.recipe(self._chosen["named faces"])}
         finders: Finders = {"faces": graph.recipe(self._chosen["faces"])} if "faces" in clip.detectable else {}
-        if "spans" in lacking or "spans" in clip.detected:  # speakers are named after the faces
+        if "spans" in wanted or "spans" in clip.detected:  # speakers are named after the faces
             finders["spans"] = graph.recipe(self._chosen["utterances"])
         return finders
 
-    @cached_property
-    def _defaults(self) -> dict[Detects, str]:
-        return {kind.detects: name for name, kind in STAGES.built_in().items() if kind.detects}
-
-    @cached_property
+    @functools.cached_property
     def _chosen(self) -> dict[Detects, str]:
-        own_last = sorted([*self._lasting, *self._named], key=lambda recipe: CODE in recipe.files)
-        return self._defaults | {recipe.traits.detects: recipe.stage for recipe in own_last if recipe.traits.detects}
+        own_last = sorted([*self._own, *self._named], key=lambda recipe: CODE in recipe.files)
+        return _built_in() | {recipe.traits.detects: recipe.stage for recipe in own_last if recipe.traits.detects}
 
-    @cached_property
-    def _with_detected_boxes(self) -> Graph:
-        return self._graph(has_given_boxes=False)
-
-    @cached_property
-    def _with_given_boxes(self) -> Graph:
-        return self._graph(has_given_boxes=True)
-
-    def _graph(self, has_given_boxes: bool) -> Graph:
-        for recipe in self._lasting:
-            _require_trust(recipe)
+    def _make_graph(self, has_given_boxes: bool) -> Graph:
+        # Anyone who can write to a cache can put a recipe there, so its file runs only if this user has run it before.
+        for file in map(Path, filter(is_file_reference, map(reference_of, self._own))):
+            if not (file.is_file() and is_trusted([file])):
+                raise InputError(
+                    f"This cache's detection uses {file}, which is missing, has changed, or is new to you. To run it, "
+                    "name it with --stage. To stop using it, name a built-in detector instead."
+                )
         references = {name: name for name in self._chosen.values()}
         references |= {name: reference_of(recipe) for name, recipe in self._recipes.items()}
         settings = dict(self._settings)
         for name, reference in references.items():
-            earlier = values_of(self._recipes[name]) if name in self._recipes else {}
+            values = (values_of(self._recipes[name]) if name in self._recipes else {}) | settings.get(name, {})
             chosen_by_clip = WithGivenBoxes.values_in(STAGES.find(reference).Settings)
-            values = earlier | self._settings.get(name, {})
             settings[name] = {key: value for key, value in values.items() if key not in chosen_by_clip}
-        substitutes = {name: self._chosen[detects] for detects, name in self._defaults.items()}
-        marked = [WithGivenBoxes] if has_given_boxes else []
-        return Graph(list(references.values()), settings, marked, substitutes=substitutes)
+        stages = [RequestedStage(reference) for reference in references.values()]
+        request = Request(stages, settings=settings, marked=[WithGivenBoxes] if has_given_boxes else [])
+        return Graph(request, substitutes={name: self._chosen[detects] for detects, name in _built_in().items()})
 
 
-def _require_trust(recipe: Recipe) -> None:
-    """Anyone who can write to a cache can put a recipe there, so its file runs only if this user has run it before."""
-    reference = reference_of(recipe)
-    if is_file_reference(reference) and not (Path(reference).is_file() and is_trusted([Path(reference)])):
-        raise InputError(
-            f"This cache's detection uses {reference}, which is missing, has changed, or is new to you. To run "
-            f"'{name_of(reference)}', name its file with --stage. To stop using it, name a built-in detector instead."
-        )
+def _built_in() -> dict[Detects, str]:
+    return {kind.detects: name for name, kind in STAGES.built_in().items() if kind.detects}
+
+
+def adopt(catalog: Catalog, clip: Clip, finders: Finders, entries: Store, store: Store, workspace: Path) -> None:
+    """Put the clip in the catalog with what was found, which is read from `entries`. Its boxes go into `store`."""
+    found = {facet: open_upstream(entries, recipe, clip) for facet, recipe in finders.items()}
+    utterances = catalog.utterances[clip.id]
+    if "spans" in found:
+        utterances = [Utterance(span) for span in cast(list[Span], found["spans"].tracks)]
+    boxes = boxes_in(found["faces"]) if "faces" in found else Boxes.of()
+    digests = digest_annotations(utterances, boxes, Boxes.of())
+    write_boxes(store, workspace, digests["faces"], boxes)
+    detected = clip.detected | {facet: recipe.entry_key(clip.facets) for facet, recipe in finders.items()}
+    catalog.put(clip.with_annotations(finders, digests, detected=detected), utterances)
+
+
+def fresh_catalog(store: Store, workspace: Path) -> Catalog:
+    """With the media as it is now, and without what was detected in media that has since been replaced."""
+    catalog = Catalog.read(store, store.state().catalog)
+    clips = refresh(list(catalog.clips.values()))
+    if touched := {clip.id for clip in clips if clip != catalog.clips[clip.id] or clip.has_stale_detections}:
+        nothing = digest_annotations([], Boxes.of(), Boxes.of())
+        with store.changing_state() as state:
+            catalog = Catalog.read(store, state.catalog)
+            for clip_id in touched & catalog.clips.keys():
+                clip = catalog.clips[clip_id] = catalog.clips[clip_id].refreshed()
+                if clip.has_stale_detections:
+                    given = [] if "spans" in clip.detected else catalog.utterances[clip_id]
+                    catalog.put(clip.with_annotations(clip.detected, nothing, detected={}), given)
+            state.catalog = catalog.write(store, workspace)
+    return catalog

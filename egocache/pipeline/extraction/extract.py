@@ -12,11 +12,9 @@ from egocache.cache_schema.catalog import Catalog
 from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.store import Store
-from egocache.pipeline.extraction.adoption import fresh_catalog
-from egocache.pipeline.extraction.defaults import stored_recipes
+from egocache.pipeline.extraction.detectors import fresh_catalog
 from egocache.pipeline.extraction.engines import in_process, on_cluster
-from egocache.pipeline.extraction.job import Job, Outcome
-from egocache.pipeline.extraction.plan import Plan
+from egocache.pipeline.extraction.job import Job, Outcome, Plan
 from egocache.pipeline.extraction.planner import Planner
 from egocache.pipeline.extraction.request import Request
 from egocache.support.cluster import Cluster
@@ -83,19 +81,17 @@ def extract(store: Store, request: Request, device: str, cluster: Cluster | None
 
 def _choose(store: Store, recipes: Sequence[Recipe]) -> None:
     """Make these the current recipes. A detector replaces any other of its kind, and never hides a user's features."""
-    keys = set(store.state().current.values())
-    current = {recipe.stage: recipe for recipe in stored_recipes(store) if recipe.key in keys}
-    features = {name for name, recipe in current.items() if not recipe.is_detection}
-    recipes = [recipe for recipe in recipes if not (recipe.is_detection and recipe.stage in features)]
-    detected = {recipe.traits.detects for recipe in recipes} - {None}
     with store.changing_state() as state:
+        current = {recipe.stage: recipe for recipe in store.recipes() if state.current.get(recipe.stage) == recipe.key}
+        recipes = [r for r in recipes if not r.is_detection or current.get(r.stage, r).is_detection]
+        detected = {recipe.traits.detects for recipe in recipes} - {None}
         rivals = {name for name, recipe in current.items() if recipe.traits.detects in detected}
         state.current = {name: key for name, key in state.current.items() if name not in rivals}
-        state.current |= {recipe.stage: recipe.key for recipe in recipes}
-    for recipe in recipes:
-        if (earlier := current.get(recipe.stage, recipe)).key != recipe.key:
-            back = command("use", earlier.name, "--cache", store.root)
-            log.info("Readers of '%s' now get %s. To go back: %s", recipe.stage, recipe.name, back)
+        for recipe in recipes:
+            state.current[recipe.stage] = recipe.key
+            if (earlier := current.get(recipe.stage, recipe)).key != recipe.key:
+                back = command("use", earlier.name, "--cache", store.root)
+                log.info("Readers of '%s' now get %s. To go back: %s", recipe.stage, recipe.name, back)
 
 
 def _run(

@@ -1,17 +1,18 @@
 """The stage graph: from names and settings to recipes, and from a recipe back to its stage."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
 from egocache.cache_schema.recipe import IMPORTED, Recipe
-from egocache.pipeline.extraction.declarations import check_attributes, check_file_settings, check_recipe
 from egocache.pipeline.extraction.defaults import anchored, kept_values, recipe_settings
+from egocache.pipeline.extraction.request import Request, RequestedStage
 from egocache.pipeline.stage import Stage
+from egocache.pipeline.stage.checks import check_attributes, check_file_settings, check_recipe
 from egocache.support.digests import remembered_digest
 from egocache.support.errors import InputError
-from egocache.support.markers import Earlier, Marker
+from egocache.support.markers import Earlier
 from egocache.support.registry import CODE, Registry, blamed, is_file_reference, name_of
 from egocache.support.settings import StageSettings, command
 
@@ -19,29 +20,20 @@ STAGES = Registry("stage", "egocache.pipeline.builtin", Stage)  # type: ignore[t
 
 
 class Graph:
-    """Some stages and all those upstream of them, each with its settings.
+    """A request's stages, their fallbacks and all those upstream of them, each with its settings.
 
     Making one checks every name and setting. Nothing is downloaded until a `recipe` is asked for.
 
     Args:
-        references: names, or paths of Python files.
-        marked: markers, such as `Exact`, whose values replace the defaults.
         stored: the recipes that the cache holds, current ones first.
-        context_s: by stage, the least context that it must cover.
         substitutes: by name, the stage that takes another's place wherever that is upstream.
     """
 
     def __init__(
-        self,
-        references: Sequence[str],
-        settings: StageSettings,
-        marked: Sequence[type[Marker]] = (),
-        stored: Sequence[Recipe] = (),
-        context_s: Mapping[str, float] | None = None,
-        substitutes: Mapping[str, str] | None = None,
+        self, request: Request, stored: Sequence[Recipe] = (), substitutes: Mapping[str, str] | None = None
     ) -> None:
-        self._settings, self._marked, self._stored = settings, marked, stored
-        self._context_s, self._substitutes = context_s or {}, substitutes or {}
+        self._request, self._stored, self._substitutes = request, stored, substitutes or {}
+        references = [name for stage in request.stages for name in (stage.reference, stage.fallback) if name]
         self._own_files = _own_files(references)
         self._upstream: dict[str, dict[str, str]] = {}
         self._recipes: dict[str, Recipe] = {}
@@ -49,11 +41,6 @@ class Graph:
         self.kept: dict[str, object] = {}  # by `STAGE.KEY`, the values that came from the cache in place of defaults
         for reference in references:
             self._add(name_of(reference), ())
-
-    @property
-    def names_in_use(self) -> set[str]:
-        """The stages whose settings have an effect here."""
-        return {*self.stages, *(stage.follows for stage in self.stages.values() if stage.follows)}
 
     def needs_media(self, name: str) -> bool:
         stage, upstream = self.stages[name], self._upstream[name].values()
@@ -72,9 +59,9 @@ class Graph:
             raise InputError(f"Stages depend on each other in a circle: {' -> '.join([*dependants, name])}.")
         if name in self.stages:
             return
-        kind = self._class_of(name)
+        kind = STAGES.find(self._own_files.get(name, name))
         with blamed(kind, f"Stage '{name}' cannot be set up"):
-            stage = kind(kind.Settings.parse(self._values_for(name), f"stage '{name}'"))
+            stage = kind(kind.Settings.parse(self._values_for(name, kind), f"stage '{name}'"))
             check_attributes(name, stage)
         substitutes = {label: other for label, other in self._substitutes.items() if other != name}
         self._upstream[name] = {label: substitutes.get(label, label) for label in stage.upstream}
@@ -82,49 +69,36 @@ class Graph:
             self._add(parent, (*dependants, name))
         self.stages[name] = stage
 
-    def _class_of(self, name: str) -> type[Stage]:
-        return STAGES.find(self._own_files.get(name, name))
+    def _values_for(self, name: str, kind: type[Stage]) -> dict[str, object]:
+        """The settings that replace a stage's defaults.
 
-    def _values_for(self, name: str) -> dict[str, object]:
-        """What the request sets, over what the stage inherits from its leader, with what it keeps from the cache."""
-        kind = self._class_of(name)
-        values = self._requested_values(name, kind)
-        if not kind.follows:
-            return values | self._kept_values(name, kind, values)
-
-        leader = self._class_of(kind.follows)
-        leaders_values = self._requested_values(kind.follows, leader)
-        leaders_fields = leader.Settings.model_fields.keys()
-        # The follower's own settings may be given under the leader's name. A name that neither has is refused later.
-        known = {key: value for key, value in leaders_values.items() if key in leaders_fields}
-        leaders_values |= self._kept_values(kind.follows, leader, known)
-        not_inherited = {*leader.unshared_settings, *(leaders_fields - kind.Settings.model_fields.keys())}
-        inherited = {key: value for key, value in leaders_values.items() if key not in not_inherited}
-        values = values | inherited | self._settings.get(name, {})
-        return values | self._kept_values(name, kind, values, shared=leaders_fields)
-
-    def _requested_values(self, name: str, kind: type[Stage]) -> dict[str, object]:
-        values = {key: value for marker in self._marked for key, value in marker.values_in(kind.Settings).items()}
-        context = kind.Settings.model_fields.get(key := kind.context_setting or "")
-        if context and not context.is_required() and self._context_s.get(name, 0) > context.default:
-            values[key] = self._context_s[name]
-        return values | self._settings.get(name, {})
-
-    def _kept_values(
-        self, name: str, kind: type[Stage], values: Mapping[str, object], shared: Iterable[str] = ()
-    ) -> dict[str, object]:
-        """A leader decides the `shared` settings. One that the cache lacks goes by its followers, to match them."""
+        `--set` wins, then what a follower inherits from its leader, then `--exact` and the like, and then the cache.
+        """
+        request, fields = self._request, kind.Settings.model_fields
+        values = {key: value for marker in request.marked for key, value in marker.values_in(kind.Settings).items()}
+        windows_s = [stage.context_s for stage in request.stages if name in (name_of(stage.reference), stage.fallback)]
+        context = fields.get(key := kind.context_setting or "")
+        if context and not context.is_required() and max(windows_s, default=0) > context.default:
+            values[key] = max(windows_s)
+        leaders_keys: Collection[str] = ()
+        if kind.follows and kind.follows != name:
+            leader = STAGES.find(self._own_files.get(kind.follows, kind.follows))
+            leaders_keys = leader.Settings.model_fields.keys()
+            unshared = {*leader.unshared_settings, *(leaders_keys - fields.keys())}
+            values |= {k: value for k, value in self._values_for(kind.follows, leader).items() if k not in unshared}
+        values |= request.settings.get(name, {})
+        # A leader that the cache lacks goes by its followers, so that it matches them.
         stored = [recipe for recipe in self._stored if recipe.stage == name]
         stored = stored or [recipe for recipe in self._stored if recipe.traits.follows == name]
-        kept = kept_values(kind.Settings.parse(values, f"stage '{name}'"), values, stored) if stored else {}
-        kept = {key: value for key, value in kept.items() if key not in shared}
-        self.kept |= {f"{name}.{key}": value for key, value in kept.items()}
-        return kept
+        for key, value in kept_values(name, kind.Settings, values, stored).items():
+            if key not in leaders_keys:
+                values[key] = self.kept[f"{name}.{key}"] = value
+        return values
 
 
 def resolve(references: Sequence[str], settings: StageSettings) -> list[Recipe]:
     """The recipes that these stages would have in an empty cache."""
-    graph = Graph(references, settings)
+    graph = Graph(Request([RequestedStage(reference) for reference in references], settings=settings))
     return [graph.recipe(name_of(reference)) for reference in references]
 
 

@@ -11,9 +11,9 @@ from egocache.cache_schema.recipe import IMPORTED, in_order
 from egocache.cache_schema.sealed import SealedGroup
 from egocache.cache_schema.upkeep.integrity import Damage, mark_damaged
 from egocache.pipeline.extraction.agreement import TOLERANCES
+from egocache.pipeline.extraction.estimate import scratch_copy
 from egocache.pipeline.extraction.job import Job
 from egocache.pipeline.extraction.runner import run_job
-from egocache.pipeline.extraction.scratch import scratch_copy
 from egocache.pipeline.extraction.worker import Worker
 from egocache.support.errors import EgocacheError
 from egocache.support.terminal import progress
@@ -44,7 +44,8 @@ def recheck(cache: Cache, clip_count: int, device: str) -> tuple[int, list[Damag
                 if reworded & {each.key for each in recipe.lineage}:  # it had other input, so it may differ
                     continue
                 paths = [entry_path(store, recipe, job.clip) for store in (cache.store, scratch)]
-                stored, fresh = (_steps(Entry(path, recipe)) for path in paths)
+                entries = [Entry(path, recipe) for path in paths]
+                stored, fresh = (entry.read(entry.rows_in_order, ["values"]) for entry in entries)
                 precisions = [SealedGroup(path).attributes["precision"] for path in paths]
                 tolerance = max(TOLERANCES.get(precision, TOLERANCES["float16"]) for precision in precisions)
                 compared += 1
@@ -56,10 +57,6 @@ def recheck(cache: Cache, clip_count: int, device: str) -> tuple[int, list[Damag
                     reworded.add(recipe.key)
             advance(1)
     return compared, damage
-
-
-def _steps(entry: Entry) -> Steps:
-    return entry.read(entry.rows_in_order, ["values"])
 
 
 def _difference(stored: Steps, fresh: Steps, tolerance: float, is_from_media: bool) -> str | None:

@@ -1,6 +1,6 @@
 """What an extraction is asked for. `extract`, `extract --dry-run` and `predict` each hand one to the `Planner`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from egocache.cache_schema.recipe import Recipe
@@ -15,7 +15,7 @@ class RequestedStage:
     reference: str  # a name, `name@key` for a recipe that the cache has, or the path of a Python file
     fallback: str | None = None  # the stage to take if this one's weights cannot be had
     is_optional: bool = False  # it is left out if it needs media and no clip has any
-    is_training_only: bool = False  # it is computed for the train split alone
+    is_training_only: bool = False  # only the head's training reads it
     context_s: float = 0  # the window that the head reads, which the stage must cover
 
 
@@ -26,5 +26,5 @@ class Request:
     settings: StageSettings = field(default_factory=dict)
     marked: Sequence[type[Marker]] = ()  # markers, such as `Exact`, whose values replace the stages' defaults
     needs_utterances: bool = False  # even if no stage reads them, as for a head that reads only turn-taking
-    splits: Collection[str] = ()  # none means all
-    clip_ids: Collection[str] = ()  # none means all
+    splits: Sequence[str] = ()  # none means all
+    clip_ids: Sequence[str] = ()  # none means all

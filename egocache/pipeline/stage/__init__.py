@@ -9,7 +9,7 @@ from egocache.pipeline.stage.base import DerivedStage, Stage
 from egocache.pipeline.stage.detection import BOX_COLUMNS, Detection, DetectionStage
 from egocache.pipeline.stage.face import FaceSettings, FaceStage
 from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
-from egocache.support.markers import Earlier, Exact, FormerDefault, InFloat32, Precision
+from egocache.support.markers import Earlier, Exact, FormerDefault, FullPrecision, Precision
 
 __all__ = [
     "BOX_COLUMNS",
@@ -23,7 +23,7 @@ __all__ = [
     "FaceSettings",
     "FaceStage",
     "FormerDefault",
-    "InFloat32",
+    "FullPrecision",
     "ParticipantSettings",
     "ParticipantStage",
     "Precision",

@@ -11,7 +11,7 @@ import egocache
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.pipeline.extraction.graph import STAGES, build
-from egocache.pipeline.stage import DerivedStage, Earlier, Exact, FormerDefault, InFloat32, Precision
+from egocache.pipeline.stage import DerivedStage, Earlier, Exact, FormerDefault, FullPrecision, Precision
 from egocache.support.errors import InputError
 from egocache.support.settings import Settings
 
@@ -25,7 +25,7 @@ class Released(Settings):
 
 class Upgraded(Released):
     language: Annotated[str, FormerDefault("en")] = "auto"
-    int8: Annotated[bool, Earlier(False), Exact(False), InFloat32(False)] = True
+    int8: Annotated[bool, Earlier(False), Exact(False), FullPrecision(False)] = True
 
 
 class Leader(DerivedStage):

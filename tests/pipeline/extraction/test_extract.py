@@ -31,7 +31,7 @@ def test_a_second_run_computes_nothing_and_loads_no_model(dataset):
 
 def test_each_stream_is_decoded_once_for_all_stages(dataset, monkeypatch):
     egocache.ingest(dataset.folder)
-    monkeypatch.setattr(box_check, "pictures_at", lambda media, frames: [None] * len(frames))  # it samples a few
+    monkeypatch.setattr(box_check, "timed_pictures_at", lambda media, frames: [])  # it samples a few
     opened, real_open = [], av.open
     monkeypatch.setattr(av, "open", lambda path, **options: opened.append(path.name) or real_open(path, **options))
     egocache.extract(stages=[*CHEAP, "landmark-pose"])

@@ -9,7 +9,7 @@ from seeded_weights import write_sixdrepnet
 from support import CHEAP, STAGE_FILES, Dataset, write_random_video, write_tables
 
 import egocache
-from egocache.api.requests import parse_request
+from egocache.api.features import parse_request
 from egocache.cache_schema.catalog import read_boxes
 from egocache.cache_schema.store import Store
 from egocache.pipeline.extraction.resolution import Resolution
@@ -72,7 +72,7 @@ def stages_of(report):
 
 
 def resolved(head, settings):
-    request = parse_request((), head, settings, (), float32=False, exact=False, trust_code=False)
+    request = parse_request(needed_by=head, settings=settings)
     return {recipe.stage: recipe for recipe in Resolution(Store("cache"), request, has_media=True).recipes}
 
 
@@ -123,16 +123,28 @@ def test_inputs_cover_the_heads_window_and_so_does_a_fallback(data, monkeypatch)
         }
 
 
-def test_an_input_for_training_is_computed_for_the_train_split_alone(data):
+def test_training_noise_is_computed_for_the_train_split_alone(data):
     data.add_clip()
     data.clips[1]["split"] = "val"
-    settings = {"audio": LOUDNESS, "noisy_audio": COLOUR, "visual": False}
+    Path("noise.py").write_text(Path(LOUDNESS).read_text() + '    role = "training noise"\n')
+    settings = {"audio": LOUDNESS, "noisy_audio": "noise.py", "visual": False}
     assert stages_of(
         egocache.extract(data.save(), needed_by="egoadapt", settings=settings, splits=["val"], cache="val")
     ) == {"loudness"}
     assert egocache.dry_run(data.save(), needed_by="egoadapt", settings=settings).to_compute == 3
     assert egocache.extract(data.folder, needed_by="egoadapt", settings=settings).computed == 3
-    assert egocache.extract(stages=[COLOUR]).computed == 1
+    assert not any(recipe.problems for recipe in egocache.status().recipes)
+    assert egocache.export("all.h5").clips == 2
+    assert egocache.verify(recompute=2).recomputed == 3
+    data.clips[1]["split"] = "train"
+    assert egocache.extract(data.save(), needed_by="egoadapt", settings=settings).computed == 1
+
+
+def test_another_input_for_training_covers_every_split_as_exports_need(data):
+    data.clips[0]["split"] = "val"
+    settings = {"audio": LOUDNESS, "noisy_audio": COLOUR, "visual": False}
+    assert egocache.extract(data.save(), needed_by="egoadapt", settings=settings).computed == 2
+    assert len(egocache.export("all.h5").recipes) == 2
 
 
 def test_a_fixed_recipe_refuses_other_settings(cache):
