@@ -6,8 +6,8 @@ from typing import Literal, overload
 
 from egocache.api.opening import Location, cache_path, open
 from egocache.cache_schema.store import Store
-from egocache.cache_schema.upkeep import garbage, integrity
-from egocache.cache_schema.upkeep.predictions import KeptPredictions, collect_predictions, kept_predictions
+from egocache.cache_schema.upkeep.garbage import GarbageReport, collect, collect_predictions
+from egocache.cache_schema.upkeep.integrity import Damage, find_damage
 from egocache.cache_schema.upkeep.status import Status
 from egocache.cache_schema.upkeep.status import status as status_of
 
@@ -15,13 +15,13 @@ from egocache.cache_schema.upkeep.status import status as status_of
 @overload
 def status(cache: Location | None = None, *, predictions: Literal[False] = False) -> Status: ...
 @overload
-def status(cache: Location | None = None, *, predictions: bool) -> Status | KeptPredictions: ...
-def status(cache: Location | None = None, *, predictions: bool = False) -> Status | KeptPredictions:
+def status(cache: Location | None = None, *, predictions: bool) -> Status | GarbageReport: ...
+def status(cache: Location | None = None, *, predictions: bool = False) -> Status | GarbageReport:
     """Coverage, size and settings of every recipe, why any clip is not ready, and which annotation files changed.
 
     With `predictions`, list instead the videos whose boxes, words and features `predict` keeps for this user.
     """
-    return kept_predictions() if predictions else status_of(open(cache))
+    return collect_predictions() if predictions else status_of(open(cache))
 
 
 def use(recipe: str, cache: Location | None = None) -> None:
@@ -34,7 +34,7 @@ def use(recipe: str, cache: Location | None = None) -> None:
 class Verification:
     checked: int
     recomputed: int
-    damaged: list[integrity.Damage]
+    damaged: list[Damage]
 
     def describe(self) -> str:
         lines = [f"Damaged: {d.what}{f' of clip {d.clip}' if d.clip else ''}: {d.cause}" for d in self.damaged]
@@ -47,7 +47,7 @@ class Verification:
 
 def verify(cache: Location | None = None, *, recompute: int = 0, device: str = "auto") -> Verification:
     """Check every checksum, and recompute that many clips to compare. `extract` repairs what is found."""
-    checked, damaged = integrity.find_damage(Store(cache_path(cache)))
+    checked, damaged = find_damage(Store(cache_path(cache)))
     recomputed = 0
     if recompute > 0:
         from egocache.pipeline.extraction.recheck import recheck
@@ -65,7 +65,7 @@ def gc(
     forget_missing_runs: bool = False,
     remove: Sequence[str] = (),
     predictions: bool = False,
-) -> garbage.GarbageReport:
+) -> GarbageReport:
     """List abandoned files and superseded entries and, with `delete`, remove them.
 
     What cannot be made again, or may be wanted by another dataset or user, is spared unless `remove` names it.
@@ -78,6 +78,6 @@ def gc(
     """
     names = [remove] if isinstance(remove, str) else remove
     if predictions:
-        return collect_predictions(delete, names)
-    options = {"remove": delete, "old_recipes": old_recipes, "forget_missing_runs": forget_missing_runs}
-    return garbage.collect(Store(cache_path(cache)), named=names, **options)
+        return collect_predictions(names, delete)
+    store = Store(cache_path(cache))
+    return collect(store, names, delete=delete, old_recipes=old_recipes, forget_missing_runs=forget_missing_runs)

@@ -65,16 +65,14 @@ class Boxes:
 
     def people_near(self, frames: range, max_gap_s: float = MAX_GAP_S) -> list[str]:
         """Everyone for whom `at` may give a box in these frames, found without visiting the others."""
-        order, times_ms = self._by_time
         reach_s = max_gap_s + 1 / GRID_HZ
         bounds_ms = np.rint([1000 * (frames.start / GRID_HZ - reach_s), 1000 * (frames.stop / GRID_HZ + reach_s)])
-        near = order[slice(*times_ms.searchsorted(bounds_ms.astype(np.int64)))]
+        near = self._by_time[slice(*self.time_ms.searchsorted(bounds_ms.astype(np.int64), sorter=self._by_time))]
         return [self.people[index] for index in np.unique(self.person[near])]
 
     @cached_property
-    def _by_time(self) -> tuple[npt.NDArray[np.intp], npt.NDArray[np.int64]]:
-        order = self.time_ms.argsort()
-        return order, self.time_ms[order]
+    def _by_time(self) -> npt.NDArray[np.intp]:
+        return self.time_ms.argsort()
 
     def at(self, person: str, frames: npt.NDArray[np.int64], max_gap_s: float = MAX_GAP_S) -> npt.NDArray[np.float64]:
         """A person's box at each frame, [frame, 4]; NaN where there is none.

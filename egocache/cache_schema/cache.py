@@ -23,15 +23,11 @@ class Cache(Reader):
         """One row per utterance. `label` is missing on those that are context only."""
         import pandas as pd  # slow to import, and most commands do without it
 
-        rows = [
-            (
-                utterance_id(clip.id, span),
-                *(clip.id, span.speaker, span.start_ms / 1000, span.end_ms / 1000, label, clip.split),
-                *(clip.group, text, span.speaker == clip.wearer),
-            )
-            for clip in self.catalog.clips.values()
-            for span, text, label in self.catalog.utterances[clip.id]
-        ]
+        rows = []
+        for clip in self.catalog.clips.values():
+            for span, text, label in self.catalog.utterances[clip.id]:
+                place = utterance_id(clip.id, span), clip.id, span.speaker, span.start_ms / 1000, span.end_ms / 1000
+                rows.append((*place, label, clip.split, clip.group, text, span.speaker == clip.wearer))
         names = ["id", "clip", "speaker", "start", "end", "label", "split", "group", "text", "by_wearer"]
         return pd.DataFrame(rows, columns=names).astype({"label": "Int8"})
 
@@ -79,8 +75,5 @@ class Cache(Reader):
 
     @cached_property
     def _spans(self) -> dict[str, tuple[str, Span]]:
-        return {
-            utterance_id(clip, utterance.span): (clip, utterance.span)
-            for clip, utterances in self.catalog.utterances.items()
-            for utterance in utterances
-        }
+        by_clip = self.catalog.utterances
+        return {utterance_id(clip, span): (clip, span) for clip in by_clip for span, _, _ in by_clip[clip]}

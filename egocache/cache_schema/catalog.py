@@ -1,9 +1,9 @@
 """The catalog: clips, utterances and boxes. Each change is a new immutable snapshot."""
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -20,14 +20,7 @@ from egocache.support.errors import DamagedError
 from egocache.support.terminal import progress
 
 _NO_LABEL = -1
-_COLUMNS = {
-    "clip": "int32",
-    "speaker": TEXT,
-    "start_ms": "int64",
-    "end_ms": "int64",
-    "text": TEXT,
-    "label": "int8",
-}
+_COLUMNS = {"clip": "int32", "speaker": TEXT, "start_ms": "int64", "end_ms": "int64", "text": TEXT, "label": "int8"}
 
 
 @dataclass
@@ -41,13 +34,7 @@ class Catalog:
         """The snapshot with this key or, if it is damaged, its spare copy."""
         if key is None:
             return cls()
-        with _repaired_by_ingest():
-            try:
-                group = SealedGroup.checked(store.catalogs / key)
-            except DamagedError:
-                if not is_intact(store.spare_catalogs / key):
-                    raise
-                group = SealedGroup(store.spare_catalogs / key)
+        group = _first_intact(store.catalogs / key, store.spare_catalogs / key)
         clips = msgspec.convert(group.attributes["clips"], list[Clip])
         watched = msgspec.convert(group.attributes.get("watched", {}), dict[str, WatchedFiles])
         by_clip: list[list[Utterance]] = [[] for _ in clips]
@@ -67,8 +54,13 @@ class Catalog:
         self.clips[clip.id] = clip
         self.utterances[clip.id] = sorted(utterances, key=lambda u: (u.span.start_ms, u.span))
 
-    def remove(self, clip_id: str) -> None:
-        del self.clips[clip_id], self.utterances[clip_id]
+    def remove(self, *clip_ids: str) -> None:
+        for clip_id in clip_ids:
+            del self.clips[clip_id], self.utterances[clip_id]
+
+    def label_counts(self, clip_ids: Iterable[str]) -> dict[str, int]:
+        """How many labelled utterances these clips have, by split."""
+        return dict(Counter(self.clips[c].split for c in clip_ids for u in self.utterances[c] if u.label is not None))
 
     def write(self, store: Store, workspace: Path) -> str:
         """Store this snapshot, and return its key."""
@@ -86,31 +78,22 @@ class Catalog:
             writer = SealedWriter(workspace / key)
             for position, (name, dtype) in enumerate(_COLUMNS.items()):
                 writer.add(name, dtype, ["utterance"], [row[position] for row in rows])
-            writer.seal({"clips": clips, "watched": watched, "format": self._least_format()})
+            # A reader of format 1 would overlook these two facets, and serve the wrong entries.
+            needs_format_2 = any({"picture", "sound"} & clip.facets.keys() for clip in self.clips.values())
+            writer.seal({"clips": clips, "watched": watched, "format": 2 if needs_format_2 else 1})
             store.commit(shutil.copytree(writer.path, workspace / "spare"), store.spare_catalogs / key, replace=True)
             store.commit(writer.path, store.catalogs / key, replace=True)
         return key
 
-    def _least_format(self) -> int:
-        """A reader of format 1 would overlook these two facets, and serve the wrong entries."""
-        return 2 if any({"picture", "sound"} & clip.facets.keys() for clip in self.clips.values()) else 1
-
 
 def refresh(clips: Sequence[Clip]) -> list[Clip]:
     """The clips, with digests of their media as it is now. Only new and touched files are read."""
-    by_file: dict[str | None, list[Clip]] = {}
-    for clip in clips:
-        by_file.setdefault(clip.media.path if clip.media else None, []).append(clip)
-    refreshed: dict[tuple[str, str], Clip] = {}
-    pool = ThreadPoolExecutor(4)
-    try:
-        with progress("Reading media", len(by_file), "files") as advance:
-            for sharing in pool.map(lambda group: [clip.refreshed() for clip in group], by_file.values()):
-                refreshed |= {(clip.source, clip.id): clip for clip in sharing}
-                advance(1)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return [refreshed[clip.source, clip.id] for clip in clips]
+    refreshed = []
+    with ThreadPoolExecutor(4) as pool, progress("Reading media", len(clips), "clips") as advance:
+        for clip in pool.map(Clip.refreshed, clips):
+            refreshed.append(clip)
+            advance(1)
+    return refreshed
 
 
 def record_media(store: Store, workspace: Path, refreshed: Mapping[str, Clip]) -> None:
@@ -136,14 +119,15 @@ def write_boxes(store: Store, workspace: Path, digest: str, boxes: Boxes) -> Non
 def read_boxes(store: Store, digest: str) -> Boxes:
     if not digest:
         return Boxes.of()
-    with _repaired_by_ingest():
-        group = SealedGroup.checked(store.boxes / digest)
+    group = _first_intact(store.boxes / digest)
     return Boxes(tuple(group.read("people")), group.read("person"), group.read("time_ms"), group.read("xywh"))
 
 
-@contextmanager
-def _repaired_by_ingest() -> Iterator[None]:
-    try:
-        yield
-    except DamagedError as error:
-        raise DamagedError(f"{error}. Run `egocache ingest` on your data again; features are kept.") from None
+def _first_intact(*copies: Path) -> SealedGroup:
+    errors = []
+    for path in copies:
+        try:
+            return SealedGroup.checked(path)
+        except DamagedError as error:
+            errors.append(error)
+    raise DamagedError(f"{errors[0]}. Run `egocache ingest` on your data again; features are kept.")

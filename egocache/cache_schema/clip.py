@@ -50,6 +50,12 @@ class Media(msgspec.Struct, frozen=True, kw_only=True):
                     media = replace(media, picture_quirks=found.picture_quirks, sound_quirks=found.sound_quirks)
         return media
 
+    def with_digests_of(self, earlier: "Media") -> "Media":
+        """With what is already known of those files that are the same as `earlier`'s."""
+        sound = self.sound.with_digests_of(earlier.sound) if self.sound and earlier.sound else self.sound
+        known = ("digest", "stamp", "picture_quirks", "sound_quirks", "examined") if earlier.path == self.path else ()
+        return replace(self, sound=sound, **{name: getattr(earlier, name) for name in known})
+
     @property
     def is_within_reach(self) -> bool:
         return os.access(self.path, os.R_OK) and (self.sound is None or self.sound.is_within_reach)
@@ -77,7 +83,7 @@ class Media(msgspec.Struct, frozen=True, kw_only=True):
         return digest_json([self.digest, self.offset_s, self.duration_s, self.from_first_frame])
 
 
-class Clip(msgspec.Struct, frozen=True, kw_only=True):
+class Clip(msgspec.Struct, frozen=True):
     id: str
     source: str  # the dataset that it was ingested from
     split: str

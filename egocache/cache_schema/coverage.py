@@ -1,7 +1,9 @@
 """Whether a clip's entry can be read and, if not, why."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -56,34 +58,18 @@ def coverage(store: Store, recipe: Recipe, clips: Iterable[Clip]) -> dict[str, S
     by_id = {clip.id: clip for clip in clips}
     standings = {clip.id: standing(store, recipe, clip) for clip in by_id.values()}
     absent = {clip: by_id[clip] for clip, found in standings.items() if found.condition == "absent"}
-    if absent:
-        in_use = {found.group.path for found in standings.values() if found.group}
-        reasons = _other_recipes(store, recipe, absent) | _earlier_inputs(store, recipe, absent, in_use)
-        standings |= {clip: Standing("stale", reason) for clip, reason in reasons.items()}
-    return standings
-
-
-def _earlier_inputs(store: Store, recipe: Recipe, clips: dict[str, Clip], skip: set[Path]) -> dict[str, str]:
+    if not absent:
+        return standings
+    for other, clip in product(store.recipes(recipe.stage), absent.values()):
+        if entry_path(store, other, clip).exists():
+            standings[clip.id] = Standing("stale", "; ".join(recipe.changes_from(other)))
     earlier = []
-    for path in subgroups(store.recipe_path(recipe)):
-        try:
-            if path not in skip:
-                earlier.append(SealedGroup(path).attributes)
-        except DamagedError:
-            continue
-    reasons = {}
+    for path in set(subgroups(store.recipe_path(recipe))) - {s.group.path for s in standings.values() if s.group}:
+        with suppress(DamagedError):
+            earlier.append(SealedGroup(path).attributes)
     for entry in sorted(earlier, key=lambda attributes: attributes["created"]):  # the latest has the last word
-        if clip := clips.get(entry["clip"]):
-            before, now = entry["inputs"], recipe.inputs(clip.facets)
-            changed = [facet for facet in before | now if before.get(facet) != now.get(facet)]
-            reasons[clip.id] = " and ".join(_FACET_WORDS.get(facet, facet) for facet in changed) + " changed"
-    return reasons
-
-
-def _other_recipes(store: Store, recipe: Recipe, clips: dict[str, Clip]) -> dict[str, str]:
-    reasons = {}
-    for other in store.recipes(recipe.stage):
-        for clip in clips.values():
-            if entry_path(store, other, clip).exists():
-                reasons[clip.id] = "; ".join(recipe.changes_from(other))
-    return reasons
+        if entry["clip"] in absent:
+            before, now = entry["inputs"], recipe.inputs(absent[entry["clip"]].facets)
+            changed = [_FACET_WORDS.get(facet, facet) for facet in before | now if before.get(facet) != now.get(facet)]
+            standings[entry["clip"]] = Standing("stale", " and ".join(changed) + " changed")
+    return standings

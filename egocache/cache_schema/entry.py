@@ -128,10 +128,12 @@ class Entry:
         self._group = SealedGroup.checked(path)
         self.recipe = recipe
         self._track, self._time_s, self._present = map(self._group.read, ("track", "time", "present"))
-        speakers = self._group.read("track_speaker").tolist()
+        self._speakers = self._group.read("track_speaker")
+        speakers = self._speakers.tolist()
         if recipe.tracks == "utterance":
-            times_ms = (self._group.read(f"track_{name}").tolist() for name in ("start_ms", "end_ms"))
-            speakers = list(map(Span, speakers, *times_ms))
+            starts_ms, self._ends_ms = self._group.read("track_start_ms"), self._group.read("track_end_ms")
+            speakers = list(map(Span, speakers, starts_ms.tolist(), self._ends_ms.tolist()))
+            self._tracks_by_end = self._ends_ms.argsort()
         self.tracks: list[Span] | list[str] = speakers
         self._track_index = {track: index for index, track in enumerate(speakers)}
         self.rows_in_order = np.lexsort((self._time_s, self._track))
@@ -168,7 +170,7 @@ class Entry:
         if self.recipe.tracks == "person":
             return self.rows_of(span, in_force) if span.speaker in self._track_index else self.rows_in_order[:0]
         tracks = self._tracks_ending_in(span.start_ms, span.end_ms)
-        tracks = tracks[self._track_columns[0][tracks] == span.speaker]
+        tracks = tracks[self._speakers[tracks] == span.speaker]
         pieces = [self.rows_in_order[slice(*self._track_starts[track : track + 2])] for track in tracks]
         rows = np.concatenate([self.rows_in_order[:0], *pieces])
         rows = rows[self.end_times_s(rows) > span.start_ms / 1000 + 1e-9]
@@ -177,14 +179,14 @@ class Entry:
     def people_during(self, start_ms: int, end_ms: int) -> list[str]:
         """In order of name, everyone for whom `rows_during` may give rows, found without visiting the others."""
         if self.recipe.tracks == "utterance":
-            return sorted(set(self._track_columns[0][self._tracks_ending_in(start_ms, end_ms)]))
+            return sorted(set(self._speakers[self._tracks_ending_in(start_ms, end_ms)]))
         step_s = 1 / self.recipe.rate_hz if self.recipe.rate_hz else np.inf
         rows = self.rows_between(start_ms / 1000 - step_s - 2 / GRID_HZ, end_ms / 1000 + 2 / GRID_HZ)
         return sorted(str(self.tracks[track]) for track in np.unique(self._track[rows]))
 
     def _tracks_ending_in(self, start_ms: int, end_ms: int) -> Rows:
-        order, ends_ms = self._tracks_by_end
-        return np.sort(order[slice(*ends_ms.searchsorted((start_ms, end_ms), side="right"))])
+        first, stop = self._ends_ms.searchsorted((start_ms, end_ms), side="right", sorter=self._tracks_by_end)
+        return np.sort(self._tracks_by_end[first:stop])
 
     def end_times_s(self, rows: Rows) -> npt.NDArray[np.float64]:
         """When each step stops being in force."""
@@ -192,56 +194,33 @@ class Entry:
             return self._time_s[rows] + 1 / self.recipe.rate_hz
         if self.recipe.tracks == "person":
             return np.full(len(rows), np.inf)
-        return self._track_columns[2][self._track[rows]] / 1000
+        return self._ends_ms[self._track[rows]] / 1000
 
     @cached_property
-    def _tracks_by_end(self) -> tuple[Rows, Array]:
-        return _in_order(self._track_columns[2])
-
-    @cached_property
-    def _rows_by_time(self) -> tuple[Rows, Array]:
-        return _in_order(self._time_s)
+    def _rows_by_time(self) -> Rows:
+        return self._time_s.argsort()
 
     @cached_property
     def _sorted_frames(self) -> npt.NDArray[np.int64]:
         return frame_at(self._time_s[self.rows_in_order])
 
-    @cached_property
-    def _track_columns(self) -> list[Array]:
-        return [self._group.read(f"track_{name}") for name in Span._fields]
-
     def rows_between(self, first_s: float, last_s: float) -> Rows:
         """Every track's rows in a closed interval of time."""
-        order, times_s = self._rows_by_time
-        return np.sort(order[times_s.searchsorted(first_s) : times_s.searchsorted(last_s, side="right")])
+        first, stop = self._time_s.searchsorted((first_s, np.nextafter(last_s, np.inf)), sorter=self._rows_by_time)
+        return np.sort(self._rows_by_time[first:stop])
 
     def present_count(self, rows: Rows) -> int:
         return int(self._present[rows].sum())
 
     def read(self, rows: Rows, columns: Sequence[str] | None = None) -> Steps:
         """These rows of the named columns, or of all."""
+        names = self.recipe.columns if columns is None else columns
         start = int(rows[0]) if len(rows) else 0
-        stop = start + len(rows)
-        runs, picked = [(start, stop)], None
-        if rows.tobytes() != np.arange(start, stop).tobytes():  # not one run; for so few, `==` takes far longer
-            runs, picked = _runs_over(rows)
-        arrays = {}
-        for name in self.recipe.columns if columns is None else columns:
-            pieces = [self._group.read(name, *run) for run in runs]
-            arrays[name] = pieces[0] if picked is None else np.concatenate(pieces)[picked]
+        if rows.tobytes() == np.arange(start, start + len(rows)).tobytes():  # for so few, `==` takes far longer
+            arrays = {name: self._group.read(name, start, start + len(rows)) for name in names}
+        else:  # scattered rows: only short gaps are read through
+            wanted, places = np.unique(rows, return_inverse=True)
+            runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > _LONGEST_GAP_ROWS) + 1)
+            pieces = {name: [self._group.read(name, r[0], r[-1] + 1)[r - r[0]] for r in runs] for name in names}
+            arrays = {name: np.concatenate(own)[places] for name, own in pieces.items()}
         return Steps(self._track[rows], self._time_s[rows], self._present[rows], arrays)
-
-
-def _in_order(values: Array) -> tuple[Rows, Array]:
-    order = values.argsort(kind="stable")
-    return order, values[order]
-
-
-def _runs_over(rows: Rows) -> tuple[list[tuple[int, int]], Rows]:
-    """The runs to read for scattered rows, and each row's place in them. Only short gaps are read through."""
-    ordered = np.sort(rows)
-    breaks = np.flatnonzero(np.diff(ordered) > _LONGEST_GAP_ROWS)
-    starts, stops = ordered[np.append(0, breaks + 1)], ordered[np.append(breaks, -1)] + 1
-    skipped = stops - (stops - starts).cumsum()
-    runs = list(zip(starts.tolist(), stops.tolist(), strict=True))
-    return runs, rows - skipped[starts.searchsorted(rows, side="right") - 1]

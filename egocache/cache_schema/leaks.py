@@ -44,7 +44,13 @@ def tuning_groups(catalog: Catalog) -> set[str]:
 
 def seen_in(catalog: Catalog, clips: Sequence[Clip], learned_groups: Iterable[str] = ()) -> Seen:
     """The record to keep with anything that is fitted on these clips."""
-    without_media, with_media = _utterance_digests(catalog, clips)
+    owners = defaultdict(list)
+    for clip in clips:
+        for fingerprint in _fingerprints(catalog.utterances[clip.id]):
+            owners[fingerprint].append(clip)
+    # A fingerprint that several groups share comes from a script that all of them follow, and identifies no recording.
+    unique = {fingerprint for fingerprint, own in owners.items() if len({clip.group for clip in own}) == 1}
+    with_media = {fingerprint for fingerprint in unique if all(map(_media_digests, owners[fingerprint]))}
     return Seen(
         clips=sorted({clip.id for clip in clips}),
         groups=sorted({clip.group for clip in clips}),
@@ -52,7 +58,7 @@ def seen_in(catalog: Catalog, clips: Sequence[Clip], learned_groups: Iterable[st
         box_only=sorted({clip.media.box_only for clip in clips if clip.media}),
         learned_groups=sorted(set(learned_groups)),
         spans=sorted({clip.annotations["spans"] for clip in clips}),
-        utterances_without_media=sorted(without_media),
+        utterances_without_media=sorted(unique - with_media),
         utterances_with_media=sorted(with_media),
         notices=sorted({clip.notice for clip in clips} - {""}),
     )
@@ -107,28 +113,12 @@ def _media_digests(clip: Clip) -> list[str]:
     return [file.digest for file in files if file and file.digest]
 
 
-def _utterance_digests(catalog: Catalog, clips: Iterable[Clip]) -> tuple[set[str], set[str]]:
-    """Fingerprints of the clips without media and of those with it.
-
-    One that several groups share comes from a script that all of them follow, so it identifies no recording.
-    """
-    owners = defaultdict(list)
-    for clip in clips:
-        for fingerprint in _fingerprints(catalog.utterances[clip.id]):
-            owners[fingerprint].append(clip)
-    unique = {fingerprint: own for fingerprint, own in owners.items() if len({clip.group for clip in own}) == 1}
-    with_media = {fingerprint for fingerprint, own in unique.items() if all(map(_media_digests, own))}
-    return unique.keys() - with_media, with_media
-
-
 def _fingerprints(utterances: Sequence[Utterance]) -> list[str]:
     """Digests that a copy shares: of times with words, and of everything. Times alone are no evidence.
 
     Speakers' names are left out, as a copy may have renamed them too.
     """
-    rows = sorted(
-        (span.start_ms, span.end_ms, text, -1 if label is None else label) for span, text, label in utterances
-    )
+    rows = sorted((s.start_ms, s.end_ms, text, -1 if label is None else label) for s, text, label in utterances)
     labels = Counter(label for *_, label in rows)
     has_words = len({word for _, _, text, _ in rows for word in text.split()}) >= _DISTINCTIVE_WORDS
     is_irregular = len({end_ms - start_ms for start_ms, end_ms, *_ in rows}) >= _DISTINCTIVE_DURATIONS

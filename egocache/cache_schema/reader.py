@@ -11,8 +11,8 @@ from egocache.cache_schema.coverage import coverage, entry_path
 from egocache.cache_schema.entry import Entry
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.store import Store
-from egocache.cache_schema.views import Features
-from egocache.cache_schema.watching import ChangedFile, Listings, WatchedFiles, ingest_command
+from egocache.cache_schema.views import Features, View
+from egocache.cache_schema.watching import ChangedFile, ingest_command
 from egocache.support.errors import DamagedError, InputError, NotExtractedError
 from egocache.support.settings import as_options, command, parse_assignments
 from egocache.support.terminal import log, some
@@ -26,7 +26,7 @@ class Reader:
         state = self.store.state()
         self.current = state.current
         self.stored_catalog = Catalog.read(self.store, state.catalog)  # even if the annotation files have changed
-        self.watched: dict[str, WatchedFiles] = dict(self.stored_catalog.watched)
+        self.watched = dict(self.stored_catalog.watched)
         self.catalog_key = state.catalog
         self._recipes: dict[str, Recipe] = {}
         self._clips: dict[str, Clip] = {}
@@ -43,17 +43,14 @@ class Reader:
 
     def changed_files(self) -> list[ChangedFile]:
         """The annotation files within reach that have changed, appeared or gone since they were ingested."""
-        listings: Listings = {}
-        return [change for watched in self.watched.values() for change in watched.changes(listings)]
+        return [change for watched in self.watched.values() for change in watched.changes()]
 
     def refuse_changed_files(self) -> None:
         if changes := self.changed_files():
             is_outdated = self.store.state().catalog != self.catalog_key
             advice = "Open the cache again." if is_outdated else f"Run: {ingest_command(changes, self.store.root)}"
-            raise InputError(
-                f"The annotations in {self.store.root} are out of date: "
-                f"{some([change.describe() for change in changes], shown=3)}. {advice}"
-            )
+            files = some([f"{change.path} has {change.change}" for change in changes], shown=3)
+            raise InputError(f"The annotations in {self.store.root} are out of date: {files}. {advice}")
 
     @property
     def stages(self) -> list[str]:
@@ -145,10 +142,9 @@ class Reader:
         return self._entries[recipe.key, clip_id]
 
     def features(self, recipe: Recipe, clip_id: str, span: Span) -> Features:
-        entry = self.entry(recipe, clip_id)
-        steps = entry.read(entry.rows_of(span))
-        extras = dict(steps.columns)
-        return Features(extras.pop("values"), steps.time_s, steps.present, extras)
+        """An utterance's own steps, with every column."""
+        extras = tuple(name for name in recipe.columns if name != "values")
+        return View(extras=extras).read(self.entry(recipe, clip_id), span)
 
 
 def describe_gaps(recipe: Recipe, gaps: Mapping[str, str]) -> str:

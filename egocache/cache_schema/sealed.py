@@ -9,7 +9,6 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -123,7 +122,10 @@ class SealedGroup:
         if self.attributes.pop("checksum", None) != digest_json(self.attributes):
             raise DamagedError(f"{path / METADATA} does not match its checksum")
         self._files: dict[str, list[Any]] = self.attributes.pop("files")
-        self._arrays: dict[str, dict[str, Any]] = self.attributes.pop("arrays")
+        self._layouts = {  # working these out at each read would cost more than the read
+            name: (f"{path}/{_chunk_of(name, len(array['shape']))}", _in_memory(array["dtype"]), array["shape"])
+            for name, array in self.attributes.pop("arrays").items()
+        }
         self._texts: dict[str, Array] = {}  # decoded once, as a row of text cannot be found without its forerunners
 
     @classmethod
@@ -135,19 +137,6 @@ class SealedGroup:
             if digest_file(path / name) != checksum:
                 raise DamagedError(f"{path / name} does not match its checksum")
         return group
-
-    @cached_property
-    def _layouts(self) -> dict[str, tuple[str, np.dtype[Any], int, list[int]]]:
-        """Each array's file, type, length and row shape. Working them out would cost more than a read."""
-        return {
-            name: (
-                f"{self.path}/{_chunk_of(name, len(a['shape']))}",
-                _in_memory(a["dtype"]),
-                a["shape"][0],
-                a["shape"][1:],
-            )
-            for name, a in self._arrays.items()
-        }
 
     @property
     def size_bytes(self) -> int:
@@ -165,7 +154,7 @@ class SealedGroup:
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
         """Rows `start` to `stop` of an array."""
-        chunk, dtype, length, row_shape = self._layouts[name]
+        chunk, dtype, (length, *row_shape) = self._layouts[name]
         rows = np.empty(((length if stop is None else stop) - start, *row_shape), dtype)
         if not rows.size:
             return rows
@@ -192,11 +181,10 @@ def _read_into(rows: Array, path: str, offset_bytes: int) -> None:
     """Plain system calls: a file object would cost as much as copying an utterance."""
     descriptor, rest = os.open(path, os.O_RDONLY), rows.ravel().view(np.uint8).data
     try:
-        os.lseek(descriptor, offset_bytes, os.SEEK_SET)
         while rest:  # one call reads 2 GB at most
-            if not (count := os.readv(descriptor, [rest[: 1 << 30]])):
+            if not (count := os.preadv(descriptor, [rest[: 1 << 30]], offset_bytes)):
                 raise DamagedError(f"{path} is truncated")
-            rest = rest[count:]
+            rest, offset_bytes = rest[count:], offset_bytes + count
     finally:
         os.close(descriptor)
 

@@ -25,9 +25,7 @@ from egocache.support.locks import file_lock
 from egocache.support.settings import command
 
 FORMAT = 2  # the newest that can be read. A cache has the oldest that can describe its catalog.
-_WORK = ".egocache"
-# `place` leaves out any password or token, which must not be printed.
-_URL = re.compile(r"(?P<scheme>s3a?|gc?s|az|abfss?|https?|hf|file):/+(.*@)?(?P<place>[^?#]*).*", re.IGNORECASE)
+_URL = re.compile(r"[a-z][a-z0-9+]+:/", re.IGNORECASE)  # one slash, as `Path` drops the other
 
 
 class State(msgspec.Struct):
@@ -47,12 +45,8 @@ class Store:
     """A cache's folder. Making one touches nothing on disk."""
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
-        if url := _URL.fullmatch(os.fspath(root)):  # `Path` has dropped one of its slashes
-            slashes = "///" if url["scheme"].lower() == "file" else "//"
-            pull = command("pull", f"{url['scheme']}:{slashes}{url['place']}", "--cache", "FOLDER")
-            raise InputError(
-                f"A cache is a folder, not a URL. `egocache push` uploads one. To download this one, run: {pull}"
-            )
+        if _URL.match(os.fspath(root)):  # it is not printed, as it may hold a password
+            raise InputError("A cache is a folder, not a URL. Copy one with `egocache pull URL` or `push URL`.")
         self.root = Path(root).expanduser().absolute()
         self.catalogs = self.root / "catalogs"
         self.spare_catalogs = self.root / "spare-catalogs"
@@ -60,7 +54,7 @@ class Store:
         self.features = self.root / "features"
         self.failures = self.root / "failures"
         self.runs = self.root / "runs"
-        self.work = self.root / _WORK
+        self.work = self.root / ".egocache"
 
     def create(self) -> None:
         """Make an empty cache, unless there is one. A folder that holds anything else is refused."""
@@ -73,9 +67,7 @@ class Store:
 
     def is_unused(self) -> bool:
         """Whether the folder is absent, empty, or left by a creation that was interrupted."""
-        return not self.root.is_file() and all(
-            path.name == _WORK or path.match(".*.partial") for path in self.root.glob("*")
-        )
+        return not self.root.is_file() and all(p == self.work or p.match(".*.partial") for p in self.root.glob("*"))
 
     def state(self) -> State:
         if not self.root.exists():

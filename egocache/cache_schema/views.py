@@ -1,4 +1,4 @@
-"""Ways to read a stage for an utterance: with context, with other people, on a common rate, or pooled."""
+"""Ways to read an utterance: with context, with other people, on a common rate, pooled, or as the turns before it."""
 
 import math
 from collections.abc import Sequence
@@ -8,13 +8,16 @@ from typing import Literal
 import numpy as np
 import numpy.typing as npt
 
-from egocache.cache_schema.annotations import Span
+from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Span
 from egocache.cache_schema.entry import Entry, Rows
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.sealed import TEXT
 from egocache.cache_schema.timing import GRID_HZ, frames_of
 from egocache.support.arrays import Array
 from egocache.support.errors import InputError
+
+TURNS = "turns"  # the name in a batch of what `Turns` gives
+SPEAKER, WEARER = 0, 1  # who spoke a turn; other people count on from there, the latest to begin speaking first
 
 _MOST_CELLS = 100_000
 _EPSILON = 1e-6  # in cells: a step that begins on a boundary belongs after it, despite float error
@@ -136,6 +139,36 @@ class View:
             columns = {name: _reduce(column, [np.flatnonzero(present)], self.pool) for name, column in columns.items()}
             present, times = np.array([present.any()]), np.array([start_ms / 1000])
         return Features(columns.pop("values"), times, present, columns)
+
+
+class Turns:
+    """Who spoke when in one clip. It comes from the catalog, so it needs no stage, and it holds no label."""
+
+    def __init__(self, spans: Sequence[Span], wearer: str) -> None:
+        self._spans = sorted(spans, key=lambda span: (span.start_ms, span))
+        self._index = {span: index for index, span in enumerate(self._spans)}
+        self._times_ms = np.array([span[1:] for span in self._spans])
+        self._wearer = wearer
+
+    def before(self, span: Span, count: int) -> Features:
+        """The utterance, and then the others that began before its end, latest first: `count` at most.
+
+        `values` [turn, 3] are the start, the end and who spoke. Times are seconds from the utterance's end, and
+        stop there.
+        """
+        own = self._index[span]
+        begun = int(self._times_ms[:, 0].searchsorted(span.end_ms))
+        rows = [own, *(row for row in range(begun - 1, max(begun - count, 0) - 1, -1) if row != own)][:count]
+        # Two unknown speakers need not be one person.
+        numbers = {self._wearer: WEARER} | ({} if span.speaker == UNKNOWN_SPEAKER else {span.speaker: SPEAKER})
+        others: dict[str, int] = {}
+        who = [
+            numbers[speaker] if speaker in numbers else others.setdefault(speaker, WEARER + 1 + len(others))
+            for speaker in (self._spans[row].speaker for row in rows[1:])
+        ]
+        relative_s = (self._times_ms[rows] - span.end_ms).clip(max=0) / 1000
+        values = np.column_stack([relative_s, [SPEAKER, *who]]).astype(np.float32)
+        return Features(values, self._times_ms[rows, 0] / 1000, np.ones(len(rows), dtype=bool), {})
 
 
 def _in_force_at(moments: Array, begin: Array, end: Array) -> tuple[Rows, Rows]:

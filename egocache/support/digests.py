@@ -1,5 +1,6 @@
 """Content digests: 128-bit XXH3 in hex. Stored keys depend on these, so their results never change."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -11,7 +12,6 @@ from platformdirs import user_cache_path
 
 from egocache.support.files import write_atomically
 
-_BLOCK_BYTES = 1 << 20
 _WORTH_REMEMBERING_BYTES = 10_000_000
 
 
@@ -21,11 +21,8 @@ def digest_json(value: object) -> str:
 
 
 def digest_file(path: Path) -> str:
-    hasher = xxhash.xxh3_128()
     with path.open("rb", buffering=0) as file:
-        while block := file.read(_BLOCK_BYTES):
-            hasher.update(block)
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -67,7 +64,12 @@ def remembered_digest(path: Path) -> str:
     with suppress(OSError):
         return note.read_text()
     digest = digest_path(path)
+    remember(note, digest.encode())
+    return digest
+
+
+def remember(note: Path, content: bytes) -> None:
+    """Keep a result that only saves time, if the user's cache folder will take it."""
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(note, digest.encode())
-    return digest
+        write_atomically(note, content)

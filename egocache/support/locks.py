@@ -1,6 +1,7 @@
 """Locks between processes and machines, which their holder's death releases."""
 
 import errno
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,5 @@ class _ExplainingLock(FileLock):
             ) from error
 
 
-def file_lock(path: Path, **options: Any) -> FileLock:
-    """A `filelock.FileLock` that explains itself where the file system has no `flock`.
-
-    It never falls back on a marker file, which a killed process would leave behind.
-    """
-    return _ExplainingLock(path, fallback_to_soft=False, **options)
+# Use it as `filelock.FileLock`. It never falls back on a marker file, which a killed process would leave behind.
+file_lock = partial(_ExplainingLock, fallback_to_soft=False)

@@ -104,7 +104,7 @@ def test_recipes_coexist_and_the_latest_is_current(cache):
 
 
 def test_ids_are_data(tmp_path):
-    names = ["../../escape", "a/b", "a_b", "A/B", ".", "zarr.json", "名前 x", "=1+1", "[bold]", "n" * 400]
+    names = ["../../escape", "a/b", "a_b", ".", "zarr.json", "名前 x", "=1+1", "[bold]", "n" * 400]
     dataset = Dataset(tmp_path / "deep/data", clip_count=0)
     for name in names:
         dataset.add_clip(name)

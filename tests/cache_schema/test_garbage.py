@@ -6,15 +6,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import CHEAP, STAGE_FILES, Dataset, snapshot, write_random_video
+from support import CHEAP, STAGE_FILES, Dataset, run_cli, snapshot, write_random_video
 
 import egocache
 from egocache.cache_schema.store import Store
-from egocache.cache_schema.upkeep.predictions import predictions_root
-from egocache.cache_schema.upkeep.protection import protect
+from egocache.cache_schema.upkeep.garbage import predictions_root, protect
 from egocache.support.errors import InputError
 
 LOUDNESS = [STAGE_FILES["loudness"]]
+
+
+@pytest.fixture
+def other(tmp_path):
+    """A second dataset, which shares no entry with the first."""
+    other = Dataset(tmp_path / "other", clip_count=0)
+    other.add_clip("theirs")
+    write_random_video(other.save() / "0.mp4", seed=99)
+    return other
 
 
 def entries():
@@ -26,7 +34,7 @@ def spared(**options):
     before = entries()
     report = egocache.gc(delete=True, **options)
     assert entries() == before
-    return [item.name for item in report.spared]
+    return sorted(report.spared)
 
 
 def drop_clip(dataset, name):
@@ -37,10 +45,8 @@ def drop_clip(dataset, name):
 
 @pytest.mark.parametrize("has_spare", [True, False])
 @pytest.mark.parametrize(("file", "place"), [("label/c.0", 0), ("zarr.json", 0), ("zarr.json", -30)])
-def test_a_damaged_catalog_keeps_every_dataset(dataset, tmp_path, file, place, has_spare):
-    other = Dataset(tmp_path / "other", clip_count=0)
-    other.add_clip("theirs")
-    egocache.ingest(dataset.folder, other.save())
+def test_a_damaged_catalog_keeps_every_dataset(dataset, other, file, place, has_spare):
+    egocache.ingest(dataset.folder, other.folder)
     egocache.extract(stages=LOUDNESS)
     egocache.gc(delete=True)
     before, labels = snapshot("cache", ["loudness"]), egocache.open().utterances.label.tolist()
@@ -55,6 +61,19 @@ def test_a_damaged_catalog_keeps_every_dataset(dataset, tmp_path, file, place, h
     assert snapshot("cache", ["loudness"]) == before
     assert egocache.open().utterances.label.tolist() == labels
     assert egocache.verify().damaged == []
+
+
+def test_features_of_a_dataset_that_was_away_during_recovery_are_spared(dataset, other, caplog):
+    egocache.ingest(dataset.folder, other.folder)
+    egocache.extract(stages=LOUDNESS)
+    for path in Path("cache").glob("*catalogs/*/label/c.0"):
+        path.unlink()
+    away = other.folder.rename("away")
+    egocache.ingest(dataset.folder)
+    assert "other does not exist" in caplog.text
+    away.rename(other.folder)
+    assert spared() == ["theirs"]
+    assert egocache.extract(other.folder, stages=LOUDNESS).computed == 0
 
 
 def test_a_dropped_clip_goes_only_if_it_can_be_made_again_or_is_named(dataset):
@@ -120,9 +139,9 @@ def test_what_predict_keeps_is_listed_and_removed(tmp_path, monkeypatch):
         egocache.ingest(write_random_video(tmp_path / f"{seed}.mp4", seed, 1), cache=predictions_root() / str(seed))
 
     def listed():
-        return [Path(kept.videos[0]).name for kept in egocache.status(predictions=True).predictions]
+        return [Path(item.reason).name for item in egocache.gc(predictions=True).items]
 
-    assert len(egocache.gc(predictions=True).items) == 2
+    assert "0.mp4" in run_cli("status", "--predictions").stdout
     assert listed() == ["0.mp4", "1.mp4"]
     egocache.gc(predictions=True, delete=True, remove=["0.mp4"])
     with Store(predictions_root() / "1").workspace():

@@ -11,7 +11,7 @@ import pytest
 from support import STAGE_FILES, Dataset
 
 import egocache
-from egocache.cache_schema.upkeep.protection import protect
+from egocache.cache_schema.upkeep.garbage import protect
 from egocache.support.errors import EgocacheError, InputError
 
 GROUP, ANN, BOB = 60_000, 60_001, 60_002
@@ -21,8 +21,9 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two
 @pytest.mark.parametrize("url", ["s3://bucket/x", "gs://key:secret@bucket/x?token=secret", Path("s3://bucket/x")])
 def test_a_url_is_not_taken_for_a_folder(dataset, url):
     for command in lambda: egocache.ingest(dataset.folder, cache=url), lambda: egocache.open(url):
-        with pytest.raises(InputError, match=r"egocache pull (s3|gs)://bucket/x --cache"):
+        with pytest.raises(InputError, match=r"not a URL.*egocache pull") as refusal:
             command()
+        assert "secret" not in str(refusal.value)
     assert [path.name for path in Path().iterdir()] == ["data"]
 
 
@@ -39,7 +40,7 @@ def test_a_file_system_without_flock_is_named(dataset, monkeypatch, code):
 @pytest.fixture
 def lab(monkeypatch):
     """A dataset and a stage in a folder that every user can reach, as pytest's own is private."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         monkeypatch.chdir(folder)
         monkeypatch.setenv("XDG_STATE_HOME", folder)
         Path().chmod(0o755)
@@ -73,7 +74,7 @@ def extract(offset):
 @pytest.mark.parametrize("mode", [0o2770, 0o770])
 def test_two_users_write_to_one_group_owned_cache(lab, mode):
     def tidy():
-        assert egocache.gc(delete=True, old_recipes=True).items
+        assert egocache.gc(delete=True, remove=list(egocache.gc(old_recipes=True).spared)).items
         assert egocache.verify().damaged == []
 
     Path("cache").mkdir()
@@ -89,14 +90,13 @@ def test_two_users_write_to_one_group_owned_cache(lab, mode):
     assert len(egocache.status().recipes) == 1
 
 
-@as_root
-def test_old_recipes_are_spared_where_a_colleague_may_only_read(lab):
+@pytest.mark.parametrize("mode", [0o750, 0o770, 0o705])
+def test_old_recipes_are_spared_where_a_colleague_may_have_trained_unrecorded(lab, mode):
     extract(0)
     old = egocache.open().recipe("colour").name
     extract(1)
-    os.chown("cache", ANN, GROUP)
-    Path("cache").chmod(0o750)
-    assert [item.name for item in egocache.gc(delete=True, old_recipes=True).spared] == [old]
+    Path("cache").chmod(mode)
+    assert list(egocache.gc(delete=True, old_recipes=True).spared) == [old]
     assert len(egocache.status().recipes) == 2
     Path("cache").chmod(0o700)
     egocache.gc(delete=True, old_recipes=True)

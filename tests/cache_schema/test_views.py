@@ -14,7 +14,7 @@ from egocache import View
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.coverage import entry_path
 from egocache.cache_schema.entry import Entry
-from egocache.cache_schema.turns import Turns
+from egocache.cache_schema.views import Turns
 from egocache.support.errors import InputError, NotExtractedError
 
 LAST = "clip0:a:900-1800"

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from support import CHEAP, CHEAP_INPUTS, write_tables
 import egocache
 from egocache.cache_schema.catalog import Catalog
 from egocache.cache_schema.store import Store
-from egocache.cache_schema.watching import FilePattern, WatchedFiles
+from egocache.pipeline.sources import tables
 from egocache.support.errors import InputError
 
 TALKER = clip("a", persons=[person("1", track([box(0), box(3)]))], talking=[talk("1", 0, 1, "0"), talk("1", 2, 3)])
@@ -138,11 +139,17 @@ def test_a_catalog_that_lists_no_files_is_compared_with_its_dataset(dataset, mon
     follow_advice("utterances.csv")
 
 
-def test_a_file_that_is_saved_during_ingest_is_refused(tmp_path):
-    (path := tmp_path / "a.csv").touch()
-    os.utime(path, ns=(0, 200))
-    with pytest.raises(InputError, match=r"a\.csv changed while it was being read"):
-        WatchedFiles.of(tmp_path, [FilePattern(tmp_path, "A.*")], read_since_ns=100)
+def test_a_file_that_is_saved_during_ingest_is_refused(dataset, monkeypatch):
+    def read_then_save(path):
+        reading = read(path)
+        flip_labels(dataset)
+        os.utime(dataset.folder / "utterances.csv", ns=(0, time.time_ns()))  # the file system's clock is coarse
+        return reading
+
+    read = tables.read
+    monkeypatch.setattr(tables, "read", read_then_save)
+    with pytest.raises(InputError, match=r"utterances\.csv changed while it was being read"):
+        egocache.ingest(dataset.folder)
 
 
 def test_a_notice_travels_with_the_data(tmp_path):

@@ -1,11 +1,13 @@
-"""Checks every stored byte against its checksum, and marks damaged entries for the next extraction."""
+"""Finding damage by checksums, marking entries for the next extraction, and saving what a damaged catalog held."""
 
+import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from egocache.cache_schema.catalog import Catalog
-from egocache.cache_schema.sealed import SealedGroup
+from egocache.cache_schema.sealed import METADATA, SealedGroup
 from egocache.cache_schema.store import Failure, Store, subgroups
 from egocache.support.errors import DamagedError
 from egocache.support.settings import command
@@ -24,22 +26,14 @@ class Damage:
 def find_damage(store: Store) -> tuple[int, list[Damage]]:
     """How many groups were checked, and those that are damaged."""
     damage: list[Damage] = []
+    key, clips = store.state().catalog, recover(store)[0].clips.values()
     ingest_again = command("ingest", "DATA", "--cache", store.root)
-    key = store.state().catalog
-    clips = []
-    with suppress(DamagedError):  # it is checked and named below
-        clips = list(Catalog.read(store, key).clips.values())
-
     # Each group to check, with what it is, whose it is, and the command that repairs it.
-    groups = {store.catalogs / key: ("catalog", "", ingest_again)} if key else {}
-    if key and (store.spare_catalogs / key).exists():
-        groups[store.spare_catalogs / key] = "spare catalog", "", ingest_again
-    groups |= {
-        store.boxes / digest: ("boxes", clip.id, ingest_again)
-        for clip in clips
-        for digest in (clip.annotations["faces"], clip.annotations["bodies"])
-        if digest
-    }
+    catalogs = [store.catalogs / key, *store.spare_catalogs.glob(key)] if key else []
+    groups = dict.fromkeys(catalogs, ("catalog", "", ingest_again))
+    for clip in clips:
+        for digest in filter(None, (clip.annotations["faces"], clip.annotations["bodies"])):
+            groups[store.boxes / digest] = "boxes", clip.id, ingest_again
     unused = command("gc", "--delete", "--cache", store.root)
     for folder in store.recipe_paths():
         stage, owners = folder.parent.name, {}
@@ -67,3 +61,21 @@ def find_damage(store: Store) -> tuple[int, list[Damage]]:
 def mark_damaged(store: Store, entry: Path, clip_id: str, cause: str) -> None:
     with suppress(OSError):  # a read-only cache can still be checked
         store.record_failure(entry.name, Failure(entry.parent.parent.name, clip_id, cause, damaged=True))
+
+
+def recover(store: Store) -> tuple[Catalog, set[str] | None]:
+    """The catalog in force, and None.
+
+    If both its copies are damaged: the latest intact catalog, and the datasets and videos that the damaged one names.
+    """
+    key, catalog, sources = store.state().catalog, Catalog(), set()
+    with suppress(DamagedError):
+        return Catalog.read(store, key), None
+    for path in sorted(subgroups(store.catalogs), key=lambda path: path.stat().st_mtime_ns):
+        with suppress(DamagedError):
+            catalog = Catalog.read(store, path.name)
+    with suppress(OSError):  # one bad byte can end the JSON, and leave the rest legible
+        for text in re.findall(rb'"source": ("[^\n]*"),\n', (store.catalogs / str(key) / METADATA).read_bytes()):
+            with suppress(ValueError):
+                sources.add(json.loads(text))
+    return catalog, sources or {clip.source for clip in catalog.clips.values()}

@@ -1,6 +1,5 @@
 """What a cache holds: for each recipe, its coverage and size, and why any clip is not ready."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from egocache.cache_schema.coverage import Condition, coverage
 from egocache.cache_schema.reader import Reader
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.store import subgroups
-from egocache.cache_schema.upkeep.predictions import predictions_root
+from egocache.cache_schema.upkeep.garbage import predictions_root
 from egocache.cache_schema.watching import ChangedFile, ingest_command
 from egocache.support.settings import command
 from egocache.support.terminal import log, some, table
@@ -36,6 +35,12 @@ class RecipeStatus:
     problems: list[Problem]
     warnings: list[str]
 
+    def row(self) -> tuple[str, ...]:
+        name, clips = ("* " if self.current else "  ") + self.recipe, self.ready + len(self.problems)
+        masked = "" if self.present_share is None else f"{1 - self.present_share:.0%}"
+        settings = " ".join(f"{key}={value}" for key, value in self.settings.items())
+        return name, f"{self.ready:,}/{clips:,}", decimal(self.size_bytes), masked, settings
+
     def remarks(self) -> list[str]:
         if not self.current:
             return [f"{self.recipe} is not current. {'; '.join(self.changes)}"]
@@ -59,30 +64,18 @@ class Status:
 
     def describe(self) -> str:
         lines = [f"{self.cache}: {describe_dataset(self.clips, self.utterances, self.labelled)}", *self.notices]
-        lines += self._describe_recipes() if self.recipes else ["No features yet. See: egocache extract --help"]
+        if self.recipes:
+            lines.append(table(("Recipe", "Clips", "Size", "Masked", "Settings"), [r.row() for r in self.recipes]))
+            lines.append("* is what readers get. To choose another: egocache use STAGE@KEY")
+            lines += [remark for recipe in self.recipes for remark in recipe.remarks()]
+        else:
+            lines.append("No features yet. See: egocache extract --help")
         if self.changed_files:
-            lines += [f"Out of date: {change.describe()}." for change in self.changed_files]
+            lines += [f"Out of date: {change.path} has {change.change}." for change in self.changed_files]
             lines.append(f"To take that in, run: {ingest_command(self.changed_files, self.cache)}")
         if self.predicted_videos:
             lines.append(f"`predict` keeps {self.predicted_videos:,} caches too. See: egocache status --predictions")
         return "\n".join(lines)
-
-    def _describe_recipes(self) -> list[str]:
-        rows = [
-            (
-                ("* " if r.current else "  ") + r.recipe,
-                f"{r.ready:,}/{r.ready + len(r.problems):,}",
-                decimal(r.size_bytes),
-                "" if r.present_share is None else f"{1 - r.present_share:.0%}",
-                " ".join(f"{key}={value}" for key, value in r.settings.items()),
-            )
-            for r in self.recipes
-        ]
-        return [
-            table(("Recipe", "Clips", "Size", "Masked", "Settings"), rows),
-            "* is what readers get. To choose another: egocache use STAGE@KEY",
-            *(remark for recipe in self.recipes for remark in recipe.remarks()),
-        ]
 
 
 def describe_dataset(clips: int, utterances: int, labelled: dict[str, int]) -> str:
@@ -92,9 +85,6 @@ def describe_dataset(clips: int, utterances: int, labelled: dict[str, int]) -> s
 
 def status(cache: Reader) -> Status:
     catalog = cache.stored_catalog
-    labelled = Counter(
-        clip.split for clip in catalog.clips.values() for u in catalog.utterances[clip.id] if u.label is not None
-    )
     readable = cache.store.recipes()
     if len(readable) < len(cache.store.recipe_paths()):
         log.warning("A damaged recipe is left out. See: %s", command("verify", "--cache", cache.store.root))
@@ -104,7 +94,7 @@ def status(cache: Reader) -> Status:
         cache=str(cache.store.root),
         clips=len(catalog.clips),
         utterances=sum(map(len, catalog.utterances.values())),
-        labelled=dict(labelled),
+        labelled=catalog.label_counts(catalog.clips),
         recipes=sorted(recipes, key=lambda recipe: (recipe.stage, not recipe.current)),
         notices=catalog.notices,
         changed_files=cache.changed_files(),
@@ -114,14 +104,11 @@ def status(cache: Reader) -> Status:
 
 def _recipe_status(cache: Reader, recipe: Recipe, current: Recipe) -> RecipeStatus:
     standings = coverage(cache.store, recipe, map(cache.clip, cache.stored_catalog.clips))
-    if recipe.is_detection:  # it runs only where annotations are lacking
-        standings = {
-            clip: found for clip, found in standings.items() if found.group or cache.clip(clip).awaits_detection
-        }
-    elif recipe.traits.role == "training noise":  # only the train split needs it
-        standings = {
-            clip: found for clip, found in standings.items() if found.group or cache.clip(clip).split == "train"
-        }
+    for clip in map(cache.clip, list(standings)):
+        # Detection runs only where annotations are lacking, and only the train split needs training noise.
+        is_needed = {"detection": clip.awaits_detection, "training noise": clip.split == "train"}
+        if not (standings[clip.id].group or is_needed.get(str(recipe.traits.role), True)):
+            del standings[clip.id]
     ready = {clip: found.group for clip, found in standings.items() if found.group}
     steps, present = (sum(group.attributes[name] for group in ready.values()) for name in ("steps", "present_steps"))
     return RecipeStatus(

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from egocache.cache_schema.annotations import Boxes, Facet, Utterance
 from egocache.cache_schema.clip import Media
-from egocache.cache_schema.watching import FilePattern
 
 WEARER = "wearer"  # the wearer's speaker id in detected speech, unless the clip names one
+NOTICE_FILE = "NOTICE.txt"
+_LONGEST_NOTICE = 300
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class SourceClip:
     faces: Boxes = field(default_factory=Boxes.of)
     bodies: Boxes = field(default_factory=Boxes.of)
     detectable: tuple[Facet, ...] = ()  # of faces and spans, those that are left to detection
-    depends_on: list[Path | FilePattern] = field(default_factory=list)  # as in `Reading`, for this clip alone
+    depends_on: list[Path] = field(default_factory=list)  # as in `Reading`, for this clip alone
 
 
 @dataclass(frozen=True)
@@ -33,5 +34,12 @@ class Reading:
     partial_download: bool = False  # a clip whose media file is absent is left out, and is no fault
     # The annotation files (or folders of them) that were read, and those that would be if they appeared.
     # When one of them changes, the cache refuses to be read until the dataset is ingested again.
-    depends_on: list[Path | FilePattern] = field(default_factory=list)
+    depends_on: list[Path] = field(default_factory=list)
     left_out: dict[str, list[Path]] = field(default_factory=dict)  # reason in words -> files that were not read
+
+    def notice(self) -> str:
+        """What the dataset asks to have said beside every result, such as that it is synthetic."""
+        path = self.root / NOTICE_FILE
+        text = " ".join(path.read_text("utf-8-sig", errors="surrogateescape").split()) if path.is_file() else ""
+        is_short_text = text.isprintable() and len(text) <= _LONGEST_NOTICE  # a licence may go by this name too
+        return text if is_short_text else f"The data comes with a notice: see {NOTICE_FILE} in {self.root.name}."

@@ -61,10 +61,12 @@ def test_a_copy_of_the_dataset_reuses_everything(cache, dataset, tmp_path):
 
 
 def test_bad_input_changes_nothing(cache, dataset):
-    before = snapshot(cache)
+    before, end = snapshot(cache), dataset.utterances[-1]["end"]
     dataset.utterances[-1]["end"] = "soon"
     with pytest.raises(InputError, match=r"utterances\.csv"):
         egocache.ingest(dataset.save())
+    dataset.utterances[-1]["end"] = end
+    dataset.save()
     assert snapshot(cache) == before
 
 

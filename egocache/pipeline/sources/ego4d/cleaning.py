@@ -6,14 +6,12 @@ Known faults of the released files are corrected or dropped, and counted.
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-import numpy as np
-
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Boxes, Span, Utterance
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import to_ms
 from egocache.pipeline.sources.base import SourceClip
 from egocache.pipeline.sources.ego4d import schema
-from egocache.pipeline.sources.ego4d.layout import FRAME_RATE_HZ
+from egocache.pipeline.sources.ego4d.schema import FRAME_RATE_HZ
 
 USUAL_WEARER = "0"
 TEST_CLIPS = "test clips, which have no annotations"
@@ -21,16 +19,10 @@ TEST_CLIPS = "test clips, which have no annotations"
 
 def clean(clip: schema.AnnotatedClip, split: str, group: str, media: Media, dropped: Counter[str]) -> SourceClip:
     """Adds what it drops or changes to `dropped`, where some reasons may get a count of 0."""
-    wearer = _wearer(clip)
-    return SourceClip(
-        id=clip.clip_uid,
-        split=split,
-        group=group,
-        wearer=wearer,
-        media=media,
-        utterances=_utterances(clip, wearer, dropped),
-        faces=_faces(clip, dropped),
-    )
+    person = clip.camera_wearer or next((person for person in clip.persons if person.camera_wearer), None)
+    wearer = _person_id(person.person_id) if person else USUAL_WEARER
+    utterances = _utterances(clip, wearer, dropped)
+    return SourceClip(clip.clip_uid, split, group, wearer, media, utterances, _faces(clip, dropped))
 
 
 def _person_id(written: str | None) -> str:
@@ -41,11 +33,6 @@ def _person_id(written: str | None) -> str:
 def _speaker(written: str | None, people: Collection[str]) -> str:
     person = _person_id(written)
     return person if person in people else UNKNOWN_SPEAKER
-
-
-def _wearer(clip: schema.AnnotatedClip) -> str:
-    wearer = clip.camera_wearer or next((person for person in clip.persons if person.camera_wearer), None)
-    return _person_id(wearer.person_id) if wearer else USUAL_WEARER
 
 
 def _span(speaker: str, start_s: float, end_s: float, clip: schema.AnnotatedClip) -> Span:
@@ -60,12 +47,9 @@ def _utterances(clip: schema.AnnotatedClip, wearer: str, dropped: Counter[str]) 
     positive = _talking_spans(clip, people, dropped)
     spans = sorted(positive, key=lambda span: (span.start_ms, span.end_ms, span.speaker))
     texts = _texts(clip, spans, people, dropped)
-    dropped["targets on the wearer's own speech, ignored"] += sum(
-        positive[span] for span in spans if span.speaker == wearer
-    )
-    return [
-        Utterance(span, texts.get(span, ""), None if span.speaker == wearer else int(positive[span])) for span in spans
-    ]
+    labels = {span: int(positive[span]) for span in spans if span.speaker != wearer}
+    dropped["targets on the wearer's own speech, ignored"] += sum(positive.values()) - sum(labels.values())
+    return [Utterance(span, texts.get(span, ""), labels.get(span)) for span in spans]
 
 
 def _talking_spans(clip: schema.AnnotatedClip, people: Collection[str], dropped: Counter[str]) -> dict[Span, bool]:
@@ -81,9 +65,8 @@ def _talking_spans(clip: schema.AnnotatedClip, people: Collection[str], dropped:
             # Under a millisecond over is rounding, not a fault.
             cut_ms = max(span.start_ms - 1000 * segment.start_time, 1000 * segment.end_time - span.end_ms)
             dropped["talking segments cut to fit their clip"] += cut_ms >= 1
-            dropped["talking segments by unlisted people, kept as unknown speakers"] += (
-                _person_id(segment.person) not in people
-            )
+            is_unlisted = _person_id(segment.person) not in people
+            dropped["talking segments by unlisted people, kept as unknown speakers"] += is_unlisted
             dropped["repeated talking segments, merged"] += span in positive
             # The benchmark's label. `is_at_me` misses 43% of the positives, and target "0" is one.
             positive[span] = positive.get(span, False) or segment.target is not None
@@ -129,10 +112,7 @@ def _faces(clip: schema.AnnotatedClip, dropped: Counter[str]) -> Boxes:
                 dropped["boxes outside their clip's frames"] += len(sized) - len(inside)
                 owners += [owner] * len(inside)
                 boxes += inside
-    faces = Boxes.of(
-        owners,
-        np.array([box.frame for box in boxes]) / FRAME_RATE_HZ,
-        [(box.x, box.y, box.width, box.height) for box in boxes],
-    )
+    times_s = [box.frame / FRAME_RATE_HZ for box in boxes]
+    faces = Boxes.of(owners, times_s, [(box.x, box.y, box.width, box.height) for box in boxes])
     dropped["further boxes of one person on one frame"] += len(boxes) - len(faces)
     return faces

@@ -7,19 +7,19 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Set
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import LONGEST_CLIP_S
-from egocache.cache_schema.watching import FilePattern
 from egocache.pipeline.sources.base import Reading
 from egocache.pipeline.sources.ego4d import schema
 from egocache.pipeline.sources.ego4d.cleaning import TEST_CLIPS, clean
-from egocache.pipeline.sources.ego4d.layout import FRAME_RATE_HZ, PREPARED_FOLDERS, find_prepared
+from egocache.pipeline.sources.ego4d.schema import FRAME_RATE_HZ
 from egocache.support.errors import InputError
 
+REQUIRED_FOLDERS = ("json_original", "result_TTM")
 # The baseline's name, then QuAVF's.
 SPLIT_LISTS = {
     "train": ("train.list", "train.txt"),
@@ -40,25 +40,18 @@ class TalkingRow(msgspec.Struct, rename={"speaker": "label", "target": "tags"}):
     target: str | int | None = None  # absent from negatives; 0 is a positive
 
 
-class Origin(NamedTuple):
-    """What only Ego4D's own annotations say of a clip."""
-
-    group: str
-    frame_count: int = LONGEST_CLIP_S * FRAME_RATE_HZ  # so that a clip of unknown length loses nothing
-
-
 Row = TypeVar("Row", BoxRow, TalkingRow)
 
 
 def recognises(path: Path) -> bool:
     """One of the required folders is enough, so that `read` can name the other."""
-    return find_prepared(path) is not None
+    return any((_root(path) / name).is_dir() for name in REQUIRED_FOLDERS)
 
 
 def read(path: Path) -> Reading:
     """Every clip of the train and val lists."""
-    root = find_prepared(path) or path
-    for name in PREPARED_FOLDERS:
+    root = _root(path)
+    for name in REQUIRED_FOLDERS:
         if not (root / name).is_dir():
             raise InputError(f"{root / name} is absent. Make it with the baseline's scripts.")
 
@@ -73,17 +66,22 @@ def read(path: Path) -> Reading:
     dropped = Counter({TEST_CLIPS: len(splits) - len(labelled), "clips in no split list": len(annotated - set(splits))})
 
     clips = []
-    for uid, origin in sorted(_origins(root / "json", labelled).items()):
+    for uid, (group, frame_count) in sorted(_origins(root / "json", labelled).items()):
         media = Media(path=str(root / "videos" / f"{uid}.mp4"), from_first_frame=True, box_only=True)
-        clips.append(clean(_clip(root, uid, origin.frame_count, dropped), splits[uid], origin.group, media, dropped))
-    files: list[Path | FilePattern] = [
+        clips.append(clean(_clip(root, uid, frame_count, dropped), splits[uid], group, media, dropped))
+    files = [
         *(root / "split" / name for names in SPLIT_LISTS.values() for name in names),
         *(root / "result_TTM" / f"{uid}.json" for uid in labelled),
         *(root / "json_original" / uid for uid in labelled),
-        FilePattern(root / "json", "av*.json"),
+        *(root / "json" / name for name in ("av.json", "av_train.json", "av_val.json")),
+        *(root / "json").glob("av*.json"),
     ]
-    occurred = +dropped  # without the reasons whose count is 0
-    return Reading(root, clips, occurred, partial_download=True, depends_on=files)
+    return Reading(root, clips, +dropped, partial_download=True, depends_on=files)  # "+" removes counts of 0
+
+
+def _root(path: Path) -> Path:
+    """The folder itself, or the one that it holds as data/."""
+    return (path if any((path / name).is_dir() for name in REQUIRED_FOLDERS) else path / "data").resolve()
 
 
 def _splits(folder: Path) -> dict[str, str]:
@@ -103,15 +101,14 @@ def _splits(folder: Path) -> dict[str, str]:
     return splits
 
 
-def _origins(folder: Path, uids: Set[str]) -> dict[str, Origin]:
-    found: dict[str, Origin] = {}
+def _origins(folder: Path, uids: Set[str]) -> dict[str, tuple[str, int]]:
+    """Each clip's video and frame count, which only Ego4D's own annotations give. Without them nothing is cut."""
+    found: dict[str, tuple[str, int]] = {}
     for file in sorted(folder.glob("av*.json")):
-        if uids <= found.keys():  # av.json repeats the others, which are 660 MB
-            break
-        for video in schema.load(file, schema.Outline).videos:
-            for clip in video.clips:
-                found[clip.clip_uid] = Origin(video.video_uid, clip.clip_end_frame - clip.clip_start_frame)
-    return {uid: found.get(uid, Origin(group=uid)) for uid in uids}
+        if not uids <= found.keys():  # av.json repeats the others, which are 660 MB
+            videos = schema.load(file, schema.File[schema.Video[schema.ClipOutline]]).videos
+            found |= {clip.clip_uid: (video.video_uid, clip.frame_count) for video in videos for clip in video.clips}
+    return {uid: found.get(uid, (uid, LONGEST_CLIP_S * FRAME_RATE_HZ)) for uid in uids}
 
 
 def _clip(root: Path, uid: str, frame_count: int, dropped: Counter[str]) -> schema.AnnotatedClip:
@@ -134,14 +131,8 @@ def _clip(root: Path, uid: str, frame_count: int, dropped: Counter[str]) -> sche
             boxes[str(row.person)].append(row)
         for person, track in boxes.items():
             tracks.setdefault(person, []).append(schema.Track(file.stem, track))
-    return schema.AnnotatedClip(
-        clip_uid=uid,
-        video_start_frame=0,
-        clip_start_frame=0,
-        clip_end_frame=frame_count,
-        persons=[schema.Person(person, camera_wearer=False, tracking_paths=own) for person, own in tracks.items()],
-        social_segments_talking=talking,
-    )
+    persons = [schema.Person(person, camera_wearer=False, tracking_paths=own) for person, own in tracks.items()]
+    return schema.AnnotatedClip(uid, 0, frame_count, 0, persons, talking)
 
 
 def _json_files(folder: Path) -> list[Path]:

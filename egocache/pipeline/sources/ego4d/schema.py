@@ -7,14 +7,16 @@ boxes of av_train.json cheap.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from egocache.support.errors import InputError
 
-File = TypeVar("File")
+FRAME_RATE_HZ = 30
+
+T = TypeVar("T")
 
 
 class Box(Struct, gc=False):  # holds only numbers, so the garbage collector need not visit it
@@ -50,57 +52,33 @@ class Transcription(Struct):
     transcription: str | None
 
 
-class AnnotatedClip(Struct):
+class ClipOutline(Struct):
     clip_uid: str
-    video_start_frame: int
     clip_start_frame: int
     clip_end_frame: int  # excluded
-    persons: list[Person]
-    social_segments_talking: list[TalkingSegment] | None
-    camera_wearer: Person | None = None
-    transcriptions: list[Transcription] | None = None
 
     @property
     def frame_count(self) -> int:
         return self.clip_end_frame - self.clip_start_frame
 
 
-class Video(Struct):
+class AnnotatedClip(ClipOutline):
+    video_start_frame: int
+    persons: list[Person]
+    social_segments_talking: list[TalkingSegment] | None
+    camera_wearer: Person | None = None
+    transcriptions: list[Transcription] | None = None
+
+
+class Video(Struct, Generic[T]):
     video_uid: str
-    clips: list[AnnotatedClip]
+    clips: list[T]  # `T` says how much of each to read
 
 
-class Annotations(Struct):
-    """av_train.json or av_val.json."""
+class File(Struct, Generic[T]):
+    """ego4d.json, with a `VideoRecord` for each video, or any av*.json, with a `Video`."""
 
-    videos: list[Video]
-
-
-class UnannotatedVideo(Struct):
-    clips: list[msgspec.Raw]
-
-
-class Unannotated(Struct):
-    """av_test_unannotated.json, whose clips are only counted."""
-
-    videos: list[UnannotatedVideo]
-
-
-class ClipOutline(Struct):
-    clip_uid: str
-    clip_start_frame: int
-    clip_end_frame: int
-
-
-class VideoOutline(Struct):
-    video_uid: str
-    clips: list[ClipOutline]
-
-
-class Outline(Struct):
-    """Any av*.json, for its ids and clip lengths alone."""
-
-    videos: list[VideoOutline]
+    videos: list[T]
 
 
 class Resolution(Struct):
@@ -113,19 +91,13 @@ class VideoRecord(Struct):
     video_metadata: Resolution | None = None
 
 
-class Metadata(Struct):
-    """ego4d.json."""
-
-    videos: list[VideoRecord]
-
-
 class SegmentInfo(Struct):
     """One segment of the test set, in seg_info.json."""
 
     frame_list: set[int]
 
 
-def load(path: Path, layout: type[File], advice: str = "Download it again with the `ego4d` command.") -> File:
+def load(path: Path, layout: type[T], advice: str = "Download it again with the `ego4d` command.") -> T:
     with explaining_faults(path, advice):
         return msgspec.json.decode(path.read_bytes(), type=layout)
 

@@ -18,7 +18,8 @@ from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import to_ms
 from egocache.pipeline.sources.base import Reading, SourceClip
 from egocache.pipeline.sources.ego4d import schema
-from egocache.pipeline.sources.ego4d.layout import FRAME_RATE_HZ, VERSIONS
+from egocache.pipeline.sources.ego4d.download import VERSIONS
+from egocache.pipeline.sources.ego4d.schema import FRAME_RATE_HZ
 from egocache.support.errors import InputError
 from egocache.support.terminal import some
 
@@ -26,10 +27,8 @@ SPEAKER = "1"
 WHOLE_CROP_XYWH = (0, 0, 224, 224)
 FOLDER_NAMES = ("social_test", "final_test_data")
 # By suffix, the command that unpacks an archive into a folder.
-UNPACKERS = dict.fromkeys((".tar", ".tgz", ".gz", ".bz2", ".xz"), "tar -xf {archive} -C {folder}") | {
-    ".zip": "unzip {archive} -d {folder}",
-    ".7z": "7z x {archive} -o{folder}",
-}
+UNPACKERS = dict.fromkeys((".tar", ".tgz", ".gz", ".bz2", ".xz"), "tar -xf {} -C {}")
+UNPACKERS |= {".zip": "unzip {} -d {}", ".7z": "7z x {} -o{}"}
 ADVICE = "Unpack the test set again, or fetch it with `ego4d -o DIR --datasets social_test --version v1`."
 
 _SEGMENT_ID = re.compile(r"[0-9a-f]{32}")
@@ -65,10 +64,8 @@ def packed_archives(path: Path) -> list[Path]:
 
 
 def unpacking_advice(archives: list[Path]) -> str:
-    commands = [
-        UNPACKERS[file.suffix.lower()].format(archive=shlex.quote(str(file)), folder=shlex.quote(str(file.parent)))
-        for file in map(Path.absolute, archives)
-    ]
+    quoted = {file: [shlex.quote(str(path.absolute())) for path in (file, file.parent)] for file in archives}
+    commands = [UNPACKERS[file.suffix.lower()].format(*paths) for file, paths in quoted.items()]
     return (
         f"{archives[0].parent} has no segments, as Ego4D's test set is still packed. "
         f"Unpack it with this command, and ingest again: {' && '.join(commands)}"
@@ -91,11 +88,9 @@ def _find_root(path: Path) -> Path | None:
 
 def _is_segment(folder: Path) -> bool:
     """A well-formed id is enough, so that a segment which lost all its files is noticed."""
-    if folder.name.startswith("."):
-        return False
     if _SEGMENT_ID.fullmatch(folder.name):
         return folder.is_dir()
-    return (folder / "audio").is_dir() or (folder / "face").is_dir()
+    return not folder.name.startswith(".") and ((folder / "audio").is_dir() or (folder / "face").is_dir())
 
 
 def _face_frames(segment: Path) -> list[int]:
@@ -126,17 +121,9 @@ def _clip(segment: Path, frames: list[int]) -> SourceClip:
     end_ms = to_ms(max(_duration_s(wav), faces_end_s))
     if end_ms == 0:
         raise InputError(f"{wav} holds no sound, and its segment has no faces. {ADVICE}")
-    return SourceClip(
-        id=segment.name,
-        split="test",
-        group=segment.name,
-        wearer="",
-        media=Media(path=str(segment), is_segment=True, box_only=True),
-        utterances=[Utterance(Span(SPEAKER, 0, end_ms))],
-        faces=Boxes.of(
-            np.full(len(frames), SPEAKER), np.array(frames) / FRAME_RATE_HZ, np.tile(WHOLE_CROP_XYWH, len(frames))
-        ),
-    )
+    media = Media(path=str(segment), is_segment=True, box_only=True)
+    faces = Boxes.of([SPEAKER] * len(frames), np.array(frames) / FRAME_RATE_HZ, [WHOLE_CROP_XYWH] * len(frames))
+    return SourceClip(segment.name, "test", segment.name, "", media, [Utterance(Span(SPEAKER, 0, end_ms))], faces)
 
 
 def _duration_s(wav: Path) -> float:
