@@ -12,7 +12,7 @@ from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.dataset import Example
 from egocache.cache_schema.recipe import in_order
 from egocache.cache_schema.store import Store
-from egocache.cache_schema.upkeep.predictions import predictions_root
+from egocache.cache_schema.upkeep.garbage import predictions_root
 from egocache.heads.head import dataset_for
 from egocache.heads.inputs import silent_wearer_warning
 from egocache.heads.runs.run import Run

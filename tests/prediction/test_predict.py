@@ -16,7 +16,7 @@ from tiny_roberta import write_tiny_roberta
 
 import egocache
 from egocache.cache_schema.clip import Media
-from egocache.cache_schema.upkeep import predictions
+from egocache.cache_schema.upkeep import garbage
 from egocache.demo import SAMPLE
 from egocache.pipeline.media.audio import whole_sound
 from egocache.pipeline.media.video import pictures_at
@@ -37,7 +37,7 @@ def run(_learnable, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _own_user_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(predictions, "user_cache_path", lambda name: tmp_path / "user-cache")
+    monkeypatch.setattr(garbage, "user_cache_path", lambda name: tmp_path / "user-cache")
 
 
 def video_of(clip):
@@ -164,7 +164,7 @@ def test_another_video_of_the_same_name_does_not_replace_the_firsts_results(run,
 
 
 def test_what_predict_keeps_is_private_even_if_it_was_not(run):
-    predictions.predictions_root().mkdir(parents=True, mode=0o755)
+    garbage.predictions_root().mkdir(parents=True, mode=0o755)
     kept = Path(egocache.predict(run, write_video("v.mp4", [(0, flat(90))])).cache)
     assert [folder.stat().st_mode & 0o077 for folder in (kept, kept.parent)] == [0, 0]
 
