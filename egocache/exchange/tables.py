@@ -13,8 +13,8 @@ from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.catalog import read_boxes
 from egocache.cache_schema.clip import Clip
 from egocache.exchange.elan import elan_document
+from egocache.pipeline.sources.base import NOTICE_FILE
 from egocache.pipeline.sources.cells import transcript_check
-from egocache.pipeline.sources.finding import NOTICE_FILE
 from egocache.pipeline.sources.tables import TABLE_SUFFIXES, TABLES
 from egocache.support.digests import digest_json
 from egocache.support.errors import InputError

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from egocache.cache_schema.annotations import Boxes, Facet
 from egocache.cache_schema.leaks import folded
-from egocache.cache_schema.watching import FilePattern
 from egocache.pipeline.sources import annotation_files, box_table, checks, folders
 from egocache.pipeline.sources.base import WEARER, Reading, SourceClip
 from egocache.pipeline.sources.spreadsheet import WORKBOOK_SUFFIXES, Sheet, open_workbook, read_sheet
@@ -53,7 +52,7 @@ def read(path: Path) -> Reading:
     gives_faces = "boxes" in files and {kind for _, kind in boxes} != {"body"}
 
     sidecars, sources, used = annotation_files.Sidecars(), [], list(files.values())
-    depends_on: list[Path | FilePattern] = [FilePattern(folder, n + end) for n in TABLES for end in TABLE_SUFFIXES]
+    depends_on = [folder / (n + end) for n in TABLES for end in TABLE_SUFFIXES]
     with progress("Checking annotations", len(clips), "clips") as advance:
         for clip in clips:
             recording = Path(clip.media.path if clip.media else "")
@@ -88,7 +87,7 @@ def read(path: Path) -> Reading:
         videos="videos beside clips.csv that it does not list",
         sounds="sound files that clips.csv does not list (its `audio` column pairs one with a video)",
     )
-    return Reading(folder, sources, +dropped, depends_on=depends_on, left_out=left_out)  # "+" removes counts of 0
+    return Reading(folder, sources, +dropped, depends_on=[*depends_on], left_out=left_out)
 
 
 def _with_boxes(clip: SourceClip, boxes: dict[tuple[str, str], Boxes], gives_faces: bool) -> SourceClip:

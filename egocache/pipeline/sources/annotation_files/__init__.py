@@ -3,7 +3,6 @@
 A recording may have one file of turns (ELAN, Praat or RTTM) and one of subtitles, which gives the turns their words.
 """
 
-import glob
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -15,7 +14,6 @@ import numpy as np
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Span, Utterance
 from egocache.cache_schema.leaks import folded
 from egocache.cache_schema.timing import LONGEST_CLIP_S
-from egocache.cache_schema.watching import FilePattern
 from egocache.pipeline.sources.annotation_files import elan, text_formats
 from egocache.pipeline.sources.annotation_files.tiers import utterances_in
 from egocache.pipeline.sources.base import SourceClip
@@ -74,10 +72,10 @@ class Sidecars:
         return by_stem
 
     @staticmethod
-    def patterns(recording: Path) -> list[FilePattern]:
+    def patterns(recording: Path) -> list[Path]:
         """The files that would be read if they appeared. Not .vtt or .txt, which are often no annotations."""
-        stems = glob.escape(recording.stem), glob.escape(recording.name)
-        return [FilePattern(recording.parent, s + end) for s in stems for end in (".eaf", ".textgrid", ".rttm", ".srt")]
+        stems = recording.stem, recording.name
+        return [recording.parent / (s + end) for s in stems for end in (".eaf", ".textgrid", ".rttm", ".srt")]
 
 
 def annotated(
