@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from egocache.cache_schema.cache import Cache
-from egocache.pipeline.sources.unwatched import watch_every_dataset
+from egocache.pipeline.sources.ingest import watch_every_dataset
 from egocache.support.errors import InputError
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.dataset import Batch, UtteranceDataset, select
-from egocache.cache_schema.turns import TURNS
+from egocache.cache_schema.views import TURNS
 from egocache.heads.head import Head, dataset_for
 from egocache.heads.inputs import find_recipes, settings_for
 from egocache.heads.runs.scorer import Scorer

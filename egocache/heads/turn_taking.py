@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from egocache.cache_schema.batch import Stream
-from egocache.cache_schema.turns import WEARER
+from egocache.cache_schema.dataset import Stream
+from egocache.cache_schema.views import WEARER
 from egocache.support.hardware import upload
 
 PEOPLE = 6  # the speaker, the wearer, and the four others who spoke last

@@ -9,8 +9,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from egocache.cache_schema.batch import Batch, Stream, valid_places
-from egocache.cache_schema.dataset import UtteranceDataset
+from egocache.cache_schema.dataset import Batch, Stream, UtteranceDataset, valid_places
 from egocache.support.hardware import upload
 
 _CHUNK_UTTERANCES = 32

@@ -12,10 +12,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from egocache.cache_schema.batch import Batch, Stream
+from egocache.cache_schema.dataset import Batch, Stream
 from egocache.cache_schema.timing import GRID_HZ
-from egocache.cache_schema.turns import TURNS, WEARER
-from egocache.cache_schema.views import View
+from egocache.cache_schema.views import TURNS, WEARER, View
 from egocache.heads.head import BatchSize, FinalEpochs, Head, HeadSettings, Input, LearningRate, Patience, WeightDecay
 from egocache.heads.layers import Standardise, masked_mean
 from egocache.heads.turn_taking import MEASURES, TurnTaking

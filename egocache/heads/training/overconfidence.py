@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egocache.cache_schema.batch import Batch, Stream
-from egocache.cache_schema.dataset import UtteranceDataset
+from egocache.cache_schema.dataset import Batch, Stream, UtteranceDataset
 from egocache.cache_schema.views import View
 from egocache.support.terminal import log
 

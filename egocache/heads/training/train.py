@@ -10,7 +10,7 @@ import torch
 
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.dataset import select
-from egocache.cache_schema.upkeep.protection import protect
+from egocache.cache_schema.upkeep.garbage import protect
 from egocache.heads.head import HEADS, dataset_for
 from egocache.heads.inputs import silent_wearer_warning
 from egocache.heads.runs.run import Config, Folds, Run

@@ -13,7 +13,7 @@ import egocache
 from egocache import View
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.dataset import Example, Item, collate
-from egocache.cache_schema.turns import Turns
+from egocache.cache_schema.views import Turns
 from egocache.heads.batching import in_memory
 from egocache.heads.builtin.social import Social
 from egocache.heads.runs.run import Run
