@@ -38,9 +38,7 @@ class Verification:
 
     def describe(self) -> str:
         lines = [f"Damaged: {d.what}{f' of clip {d.clip}' if d.clip else ''}: {d.cause}" for d in self.damaged]
-        lines.append(
-            f"Checked {self.checked:,} entries, recomputed {self.recomputed:,}: {len(self.damaged):,} damaged."
-        )
+        lines += [f"Checked {self.checked:,} entries, recomputed {self.recomputed:,}: {len(self.damaged):,} damaged."]
         lines += dict.fromkeys(f"To repair: {damage.mend}" for damage in self.damaged)
         return "\n".join(lines)
 

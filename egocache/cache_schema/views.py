@@ -129,7 +129,9 @@ class View:
             begin, end, (opens, closes) = ((edge_s - first_s) * self.rate_hz for edge_s in edges_s)
             if is_slower:  # a cell may reach past the interval, where an utterance's steps are no longer in force
                 middles = (np.arange(count) + 0.5).clip(opens + _EPSILON, closes - _EPSILON)
-                cells = _cells(*_in_force_at(middles, begin, end), present)
+                stops = np.searchsorted(begin, middles, side="right")
+                is_in_force = np.r_[-np.inf, end][stops] > middles  # the last step to begin before each middle
+                cells = _cells(stops - is_in_force, stops, present)
             else:  # the step in which an utterance begins is its own, while one before a window is not the window's
                 edges = np.searchsorted(begin if self.window_s else begin.clip(min=0), np.arange(count + 1) - _EPSILON)
                 cells = _cells(edges[:-1], edges[1:], present)
@@ -171,12 +173,6 @@ class Turns:
         return Features(values, self._times_ms[rows, 0] / 1000, np.ones(len(rows), dtype=bool), {})
 
 
-def _in_force_at(moments: Array, begin: Array, end: Array) -> tuple[Rows, Rows]:
-    """For each moment, the start and stop of a run of one step, or of none."""
-    stops = np.searchsorted(begin, moments, side="right")
-    return np.where(np.r_[-np.inf, end][stops] > moments, stops - 1, stops), stops
-
-
 def _cells(starts: Rows, stops: Rows, present: npt.NDArray[np.bool_]) -> list[Rows]:
     """For each run of steps, those that are present."""
     kept = np.flatnonzero(present)
@@ -186,14 +182,12 @@ def _cells(starts: Rows, stops: Rows, present: npt.NDArray[np.bool_]) -> list[Ro
 def _reduce(column: Array, cells: Sequence[Rows], how: Literal["mean", "max"]) -> Array:
     """A row for each cell; zeros for an empty one."""
     sizes = np.array([len(cell) for cell in cells])
-    if sizes.max() <= 1:  # nothing to combine, so the stored type will do
-        result = np.zeros((len(cells), *column.shape[1:]), column.dtype)
-        result[sizes > 0] = column[np.concatenate(cells)]
-        return result
-    result = np.zeros((len(cells), *column.shape[1:]), np.float32)
-    steps, starts = column[np.concatenate(cells)].astype(np.float32), (sizes.cumsum() - sizes)[sizes > 0]
-    if how == "max":
-        result[sizes > 0] = np.maximum.reduceat(steps, starts)
-    else:
-        result[sizes > 0] = (np.add.reduceat(steps, starts).T / sizes[sizes > 0]).T
+    steps, is_filled = column[np.concatenate(cells)], sizes > 0
+    if sizes.max() > 1:  # otherwise there is nothing to combine, and the stored type will do
+        combine = np.maximum if how == "max" else np.add
+        steps = combine.reduceat(steps.astype(np.float32), (sizes.cumsum() - sizes)[is_filled])
+        if how == "mean":
+            steps = (steps.T / sizes[is_filled]).T.astype(np.float32)
+    result = np.zeros((len(cells), *column.shape[1:]), steps.dtype)
+    result[is_filled] = steps
     return result

@@ -125,7 +125,9 @@ def _unused(
         if is_open_to_others:
             reason = reason or "others can read this cache, and their runs may not be recorded in it"
         if recipe.name in named or (is_old and not reason):
-            found[folder] = f"recipe {recipe.name}, which is named, or is not current and has no run"
+            found[folder] = f"recipe {recipe.name}, " + (
+                "as named" if recipe.name in named else "not current and with no run"
+            )
             continue
         if is_old:
             spared[recipe.name] = reason

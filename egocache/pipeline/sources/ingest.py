@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import combinations
 from pathlib import Path
 
 import msgspec
@@ -91,6 +92,15 @@ class _Found:
                 "See docs/datasets.md."
             )
 
+    def add_lost(self, sources: set[str]) -> None:
+        """Adds the other datasets and videos that a damaged catalog names."""
+        for source in sorted(sources - self.watched.keys()):
+            try:
+                self.add(Path(source))
+            except InputError as error:
+                log.warning("%s Its clips may be missing or out of date until it is ingested again.", error)
+        log.warning("The catalog was damaged. It is rebuilt from %s; features are kept.", some(sorted(self.watched)))
+
     def _watch(self, source: str, given: Path, files: list[Path], read_since_ns: int) -> None:
         self.watched[source] = WatchedFiles.of(given, files)
         for file in self.watched[source].found:
@@ -126,13 +136,15 @@ def ingest(
     found = _Found()
     for path in paths:
         found.add(path.expanduser(), box_only, rotation_deg, needs_speakers)
-    _refuse_shared_ids(found.datasets.values())
+    for (root, one), (other_root, other) in combinations(found.datasets.items(), 2):
+        if shared := {clip.id for clip in one.clips} & {clip.id for clip in other.clips}:
+            raise InputError(f"Clip '{min(shared)}' is in both {root} and {other_root}. Rename or leave out one.")
     rotated = set() if rotation_deg is None else set(found.videos)
     store.create()
     with store.workspace() as workspace:
         known, lost_sources = recover(store)
         if lost_sources is not None:
-            _read_again(lost_sources, found)
+            found.add_lost(lost_sources)
         datasets = {
             root: merging.dataset_records(store, workspace, reading, known.clips, found.dropped)
             for root, reading in found.datasets.items()
@@ -182,26 +194,6 @@ def _read_datasets(path: Path) -> list[Reading]:
         log.warning("%s", social_test.unpacking_advice(archives))
         readings[0].left_out["archives of the test set, which must be unpacked"] = archives
     return readings
-
-
-def _refuse_shared_ids(readings: Iterable[Reading]) -> None:
-    roots: dict[str, Path] = {}
-    for reading in readings:
-        for clip in reading.clips:
-            if roots.setdefault(clip.id, reading.root) != reading.root:
-                raise InputError(
-                    f"Clip '{clip.id}' is in both {roots[clip.id]} and {reading.root}. Rename one, or ingest only one."
-                )
-
-
-def _read_again(sources: set[str], found: _Found) -> None:
-    """Adds the other datasets and videos that a damaged catalog names."""
-    for source in sorted(sources - found.watched.keys()):
-        try:
-            found.add(Path(source))
-        except InputError as error:
-            log.warning("%s Its clips may be missing or out of date until it is ingested again.", error)
-    log.warning("The catalog was damaged. It is rebuilt from %s; features are kept.", some(sorted(found.watched)))
 
 
 def watch_every_dataset(cache: Reader) -> None:

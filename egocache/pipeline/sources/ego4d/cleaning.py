@@ -4,7 +4,7 @@ Known faults of the released files are corrected or dropped, and counted.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Set
 
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Boxes, Span, Utterance
 from egocache.cache_schema.clip import Media
@@ -30,13 +30,9 @@ def _person_id(written: str | None) -> str:
     return (written or "").strip("': ") or UNKNOWN_SPEAKER
 
 
-def _speaker(written: str | None, people: Collection[str]) -> str:
-    person = _person_id(written)
-    return person if person in people else UNKNOWN_SPEAKER
-
-
-def _span(speaker: str, start_s: float, end_s: float, clip: schema.AnnotatedClip) -> Span:
-    """The part of an interval that lies within the clip."""
+def _span(person: str | None, people: Set[str], start_s: float, end_s: float, clip: schema.AnnotatedClip) -> Span:
+    """The part of an interval that lies within the clip. Someone who is not among its people is unknown."""
+    speaker = _person_id(person) if _person_id(person) in people else UNKNOWN_SPEAKER
     duration_s = clip.frame_count / FRAME_RATE_HZ
     start_ms, end_ms = (to_ms(min(max(time_s, 0), duration_s)) for time_s in (start_s, end_s))
     return Span(speaker, start_ms, end_ms)
@@ -52,11 +48,11 @@ def _utterances(clip: schema.AnnotatedClip, wearer: str, dropped: Counter[str]) 
     return [Utterance(span, texts.get(span, ""), labels.get(span)) for span in spans]
 
 
-def _talking_spans(clip: schema.AnnotatedClip, people: Collection[str], dropped: Counter[str]) -> dict[Span, bool]:
+def _talking_spans(clip: schema.AnnotatedClip, people: Set[str], dropped: Counter[str]) -> dict[Span, bool]:
     """Each distinct span, and whether it is addressed to the wearer."""
     positive: dict[Span, bool] = {}
     for segment in clip.social_segments_talking or ():
-        span = _span(_speaker(segment.person, people), segment.start_time, segment.end_time, clip)
+        span = _span(segment.person, people, segment.start_time, segment.end_time, clip)
         if segment.person is None:
             dropped["talking segments with no speaker"] += 1
         elif span.end_ms <= span.start_ms:
@@ -73,13 +69,11 @@ def _talking_spans(clip: schema.AnnotatedClip, people: Collection[str], dropped:
     return positive
 
 
-def _texts(
-    clip: schema.AnnotatedClip, spans: list[Span], people: Collection[str], dropped: Counter[str]
-) -> dict[Span, str]:
+def _texts(clip: schema.AnnotatedClip, spans: list[Span], people: Set[str], dropped: Counter[str]) -> dict[Span, str]:
     """Each transcription goes to the utterance of its speaker that it overlaps most."""
     pieces: defaultdict[Span, list[tuple[Span, str]]] = defaultdict(list)
     for record in clip.transcriptions or ():
-        heard = _span(_speaker(record.person_id, people), record.start_time_sec, record.end_time_sec, clip)
+        heard = _span(record.person_id, people, record.start_time_sec, record.end_time_sec, clip)
         text = " ".join((record.transcription or "").split())
         overlaps_ms = {
             span: min(span.end_ms, heard.end_ms) - max(span.start_ms, heard.start_ms)
