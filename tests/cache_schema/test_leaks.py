@@ -79,3 +79,23 @@ def test_groups_of_two_datasets_may_not_differ_only_in_case(tmp_path):
     other = egocache.open("other").catalog
     with pytest.raises(InputError, match=r"two \(group G0\)"):
         refuse_overlap(seen_in(catalog, [*catalog.clips.values()]), other, other.clips.values(), "val")
+
+
+def test_training_and_scoring_refuse_a_renamed_copy():
+    def ingest(name, **splits):
+        """Each clip's utterances are `TALK`, moved by its own number of seconds."""
+        clips = [{"clip": f"{split}{shift}", "split": split} for split, shifts in splits.items() for shift in shifts]
+        rows = [
+            {"clip": f"{split}{shift}", "speaker": "a", "start": start + shift, "end": end + shift, "label": label}
+            for split, shifts in splits.items()
+            for shift in shifts
+            for start, end, _, label in TALK
+        ]
+        egocache.ingest(write_tables(Path(name), clips, rows), cache=f"{name}-cache")
+        return f"{name}-cache"
+
+    run = egocache.train_head("random", cache=ingest("clean", train=range(4), val=[4])).run
+    leaky = ingest("leaky", train=range(4), val=[0])
+    for command in lambda: egocache.evaluate(run, cache=leaky), lambda: egocache.train_head("random", cache=leaky):
+        with pytest.raises(InputError, match=r"val0 \(the same utterances\)"):
+            command()
