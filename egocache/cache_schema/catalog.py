@@ -78,8 +78,8 @@ class Catalog:
             writer = SealedWriter(workspace / key)
             for position, (name, dtype) in enumerate(_COLUMNS.items()):
                 writer.add(name, dtype, ["utterance"], [row[position] for row in rows])
-            # A reader of format 1 would overlook these two facets, and serve the wrong entries.
-            needs_format_2 = any({"picture", "sound"} & clip.facets.keys() for clip in self.clips.values())
+            # A reader of format 1 would overlook these, and serve the wrong entries.
+            needs_format_2 = any(c.prefers_text or {"picture", "sound"} & c.facets.keys() for c in self.clips.values())
             writer.seal({"clips": clips, "watched": watched, "format": 2 if needs_format_2 else 1})
             store.commit(shutil.copytree(writer.path, workspace / "spare"), store.spare_catalogs / key, replace=True)
             store.commit(writer.path, store.catalogs / key, replace=True)

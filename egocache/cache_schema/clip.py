@@ -95,6 +95,7 @@ class Clip(msgspec.Struct, frozen=True):
     detected: dict[Facet, str] = {}  # annotations that a stage found, and the key of its entry
     detected_in: str = ""  # the identity of the media that they were found in
     notice: str = ""  # what must be said beside any result from it, such as that it is synthetic
+    prefers_text: bool = False  # its text, such as a corrected transcript, takes the place of Whisper's words
 
     @property
     def is_plain_video(self) -> bool:
@@ -113,7 +114,8 @@ class Clip(msgspec.Struct, frozen=True):
     def facets(self) -> dict[Facet, str]:
         """The digest of each part of the clip that a stage can read."""
         media: dict[Facet, str] = self.media.facets if self.media else {"media": "", "framing": ""}
-        return {**self.annotations, "id": self.id, **media, "wearer": self.wearer}
+        text = self.annotations["text"] + (" preferred" if self.prefers_text else "")
+        return {**self.annotations, "text": text, "id": self.id, **media, "wearer": self.wearer}
 
     @property
     def _media_identity(self) -> str:

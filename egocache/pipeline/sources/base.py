@@ -24,6 +24,7 @@ class SourceClip:
     bodies: Boxes = field(default_factory=Boxes.of)
     detectable: tuple[Facet, ...] = ()  # of faces and spans, those that are left to detection
     depends_on: list[Path] = field(default_factory=list)  # as in `Reading`, for this clip alone
+    prefers_text: bool = False  # its text, such as a corrected transcript, takes the place of Whisper's words
 
 
 @dataclass(frozen=True)

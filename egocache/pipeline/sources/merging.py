@@ -32,7 +32,7 @@ def clip_of(source: SourceClip, root: str, earlier: Clip | None = None, notice: 
         is_deleted = earlier.media.path != media.path and not Path(media.path).exists()
         media = earlier.media if is_same and is_deleted else media.with_digests_of(earlier.media)
     given = source.id, root, source.split, source.group, source.wearer
-    return Clip(*given, media, annotations, source.detectable, notice=notice)
+    return Clip(*given, media, annotations, source.detectable, notice=notice, prefers_text=source.prefers_text)
 
 
 def dataset_records(
@@ -155,6 +155,10 @@ def _put(store: Store, catalog: Catalog, clip: Clip, utterances: list[Utterance]
     if earlier and earlier.detected and earlier.detectable == clip.detectable:
         kept = clip.with_annotations(earlier.detected, earlier.annotations, earlier.detected)
         is_unchanged = all(kept.facets[facet] == earlier.facets[facet] for facet in ("spans", "faces", "wearer"))
+        if "spans" in earlier.detected:  # subtitles give times and words, and detection only names their speakers
+            versions = catalog.utterances[clip.id], utterances
+            before, now = ({(span[1:], text) for span, text, _ in own if text} for own in versions)
+            is_unchanged &= before == now
         if is_unchanged and kept.detected_in == earlier.detected_in:
             with suppress(DamagedError):
                 read_boxes(store, kept.annotations["faces"])
