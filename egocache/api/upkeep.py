@@ -77,5 +77,6 @@ def gc(
     names = [remove] if isinstance(remove, str) else remove
     if predictions:
         return collect_predictions(names, delete)
-    store = Store(cache_path(cache))
-    return collect(store, names, delete=delete, old_recipes=old_recipes, forget_missing_runs=forget_missing_runs)
+    opened = open(cache)
+    opened.refuse_changed_files()  # the next ingest may want what looks unused now
+    return collect(opened.store, names, delete=delete, old_recipes=old_recipes, forget_missing_runs=forget_missing_runs)

@@ -69,6 +69,3 @@ class WatchedFiles(msgspec.Struct, frozen=True):
 def _by_lower_case(folder: str, _modified_ns: int) -> dict[str, str]:
     """Thousands of videos can share a folder, so it is listed again only when it has changed."""
     return {path.name.lower(): str(path) for path in Path(folder).iterdir()}
-
-
-FilePattern = Path  # being removed

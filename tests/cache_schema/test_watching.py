@@ -64,6 +64,7 @@ def test_every_command_refuses_edited_labels(cache, dataset):
         lambda: egocache.export("tables"),
         lambda: egocache.export("features.h5"),
         lambda: egocache.report(),
+        lambda: egocache.gc(delete=True),
     ):
         with pytest.raises(InputError, match=r"utterances\.csv has changed.*egocache ingest"):
             command()
