@@ -145,19 +145,11 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def changes_from(self, other: "Recipe") -> list[str]:
         """How this differs from another recipe of its stage, in words."""
         earlier = other.traits.earlier_values | self.traits.earlier_values
-        old, new = earlier | other.settings, earlier | self.settings
-        changes = [
-            f"{self.stage}: {key} {old.get(key)} -> {new.get(key)}"
-            for key in sorted(old | new)
-            if old.get(key) != new.get(key)
-        ]
-        changes += [
-            f"{self.stage}: {key} changed"
-            for key in sorted(self.files | other.files)
-            if self.files.get(key) != other.files.get(key)
-        ]
-        if self.version != other.version:
-            changes.append(f"{self.stage}: version {other.version} -> {self.version}")
+        old, new = ({"version": recipe.version} | earlier | recipe.settings for recipe in (other, self))
+        changed = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
+        changes = [f"{self.stage}: {key} {old.get(key)} -> {new.get(key)}" for key in changed]
+        files = {label for label, _ in self.files.items() ^ other.files.items()}
+        changes += [f"{self.stage}: {label} changed" for label in sorted(files)]
         for name in sorted(self.upstream.keys() & other.upstream.keys()):
             changes += self.upstream[name].changes_from(other.upstream[name])
         return changes

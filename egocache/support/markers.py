@@ -4,14 +4,13 @@ A subclass that declares the setting again must repeat its markers, so give a sh
 """
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from egocache.support.settings import Settings
 
 
 @dataclass(frozen=True)
 class Marker:
-    option: ClassVar[str] = ""  # the option of `extract` that selects the marked values, if there is one
     value: object
 
     @classmethod
@@ -35,13 +34,9 @@ class Earlier(FormerDefault):
 class Exact(Marker):
     """The value that `extract --exact` gives the setting: no thinning, no skipped frames, no int8."""
 
-    option = "--exact"
-
 
 class FullPrecision(Marker):
     """The value that `extract --float32` gives the setting. At any other, the stage runs in the fastest precision."""
-
-    option = "--float32"
 
 
 Precision = Annotated[Literal["auto", "float32"], FullPrecision("float32")]

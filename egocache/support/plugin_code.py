@@ -53,7 +53,12 @@ def neighbours_of(path: Path) -> dict[str, Path]:
     """
     folder, found, unread = path.absolute().parent, dict[str, Path](), [path]
     while unread:
-        for name in sorted(_imported_by(unread.pop()) - {"egocache", *sys.stdlib_module_names}):
+        source = unread.pop()
+        with explained(f"{source} cannot be loaded"):
+            nodes = list(ast.walk(ast.parse(source.read_bytes(), source)))
+        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+        for name in sorted({name.partition(".")[0] for name in names} - {"egocache", *sys.stdlib_module_names}):
             is_package = (folder / name / "__init__.py").is_file()
             for file in sorted((folder / name).rglob("*.py")) if is_package else folder.glob(f"{name}.py"):
                 module = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
@@ -61,15 +66,6 @@ def neighbours_of(path: Path) -> dict[str, Path]:
                     found[module] = file
                     unread.append(file)
     return found
-
-
-def _imported_by(path: Path) -> set[str]:
-    """Top-level names, wherever in the file they are imported."""
-    with explained(f"{path} cannot be loaded"):
-        nodes = list(ast.walk(ast.parse(path.read_bytes(), path)))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    return {name.partition(".")[0] for name in names}
 
 
 def _make_importable(path: Path, neighbours: dict[str, Path]) -> bool:
@@ -88,12 +84,11 @@ def _make_importable(path: Path, neighbours: dict[str, Path]) -> bool:
                 raise InputError(f"{path} imports '{name}', and that is already {loaded}. Rename {file}.")
             del sys.modules[name]
             has_rivals = True
-    if neighbours:
+    folder = str(path.absolute().parent)
+    if neighbours and (folder not in sys.path or folder in _folders):
         # After the libraries, so that a file named `whisper.py` hides none, and before other plug-ins' folders.
-        folder = str(path.absolute().parent)
-        if folder not in sys.path or folder in _folders:
-            _folders[:] = [folder, *(other for other in _folders if other != folder)]
-            sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), *_folders]
+        _folders[:] = [folder, *(other for other in _folders if other != folder)]
+        sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), *_folders]
     return has_rivals
 
 

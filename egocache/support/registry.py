@@ -5,26 +5,19 @@ Each is imported on demand, so a broken plug-in fails only the commands that nam
 
 import functools
 import importlib
-import importlib.metadata
-import importlib.util
 import inspect
 import pkgutil
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
+from egocache.support import plugin_code
 from egocache.support.errors import InputError
-from egocache.support.plugin_code import (
-    FILE_MODULE_PREFIX,
-    explained,
-    import_file,
-    neighbours_of,
-    plugin_modules,
-    refuse_edited,
-)
+from egocache.support.plugin_code import explained, import_file
 from egocache.support.settings import suggest
 
 Plugin = TypeVar("Plugin")
@@ -51,16 +44,16 @@ class Registry(Generic[Plugin]):
     base: type[Plugin]
 
     def names(self) -> list[str]:
-        return sorted({*self._built_in(), *(point.name for point in self._installed())})
+        return sorted({point.name for point in self._points()})
 
     def built_in(self) -> dict[str, type[Plugin]]:
         """By name. This imports them all."""
-        return {name: self._import_built_in(name) for name in self._built_in()}
+        return {point.name: self._class_in(point.load(), point.name) for point in self._points() if not point.dist}
 
     def providers(self, name: str) -> list[str]:
         """Who offers this name. More than one is a clash."""
-        installed = [_provider(point) for point in self._installed() if point.name == name]
-        return [BUILT_IN, *sorted(installed)] if name in self._built_in() else sorted(installed)
+        packages = [point.dist for point in self._points() if point.name == name]
+        return sorted(f"package {each.name} {each.version}" if each else BUILT_IN for each in packages)
 
     def offers(self, reference: str) -> bool:
         """Whether it is a registered name, or a file that defines this kind of plug-in."""
@@ -73,24 +66,23 @@ class Registry(Generic[Plugin]):
         if is_file_reference(reference):
             return self._class_in(import_file(Path(reference)), reference)
         providers = self.providers(reference)
-        if not providers and Path(f"{reference}.py").is_file():
-            raise InputError(f"There is no {self.kind} '{reference}'. Did you mean '{reference}.py'?")
         if not providers:
-            raise InputError(f"There is no {self.kind} '{reference}'. {suggest(reference, self.names())}")
+            is_file = Path(f"{reference}.py").is_file()
+            advice = f"Did you mean '{reference}.py'?" if is_file else suggest(reference, self.names())
+            raise InputError(f"There is no {self.kind} '{reference}'. {advice}")
         if len(providers) > 1:
             raise InputError(
                 f"Several {self.kind}s are named '{reference}' ({'; '.join(providers)}). "
                 "Uninstall a package, or rename its entry point."
             )
-        if providers == [BUILT_IN]:
-            return self._import_built_in(reference)
-        (point,) = (point for point in self._installed() if point.name == reference)
+        (point,) = (point for point in self._points() if point.name == reference)
+        if not point.dist:
+            return self._class_in(point.load(), reference)
         owner = f"{self.kind.capitalize()} '{reference}' of {providers[0]}"
         with explained(f"{owner} cannot be loaded", "Fix or uninstall that package."):
-            plugin_modules.add(point.module)
-            target = point.load()
-        plugin = self._class_in(target, owner)
-        self.outside_code(plugin)
+            plugin_code.plugin_modules.add(point.module)
+            plugin = self._class_in(point.load(), owner)
+        self.outside_code(plugin)  # notes its files' digests, so that a later edit is noticed
         return plugin
 
     def outside_code(self, plugin: type[Plugin]) -> dict[str, Path]:
@@ -102,20 +94,13 @@ class Registry(Generic[Plugin]):
         for each in plugin.__mro__:
             if issubclass(each, self.base) and not _is_ours(each.__module__):
                 files[each.__module__] = Path(inspect.getfile(each))
-                refuse_edited(each, files[each.__module__])
-        if plugin.__module__.startswith(FILE_MODULE_PREFIX):
-            files |= neighbours_of(files[plugin.__module__])
+                plugin_code.refuse_edited(each, files[each.__module__])
+        if plugin.__module__.startswith(plugin_code.FILE_MODULE_PREFIX):
+            files |= plugin_code.neighbours_of(files[plugin.__module__])
         return files
 
-    def _built_in(self) -> list[str]:
-        modules = pkgutil.iter_modules(importlib.import_module(self.package).__path__)
-        return [module.name.replace("_", "-") for module in modules]
-
-    def _import_built_in(self, name: str) -> type[Plugin]:
-        return self._class_in(importlib.import_module(f"{self.package}.{name.replace('-', '_')}"), name)
-
-    def _installed(self) -> importlib.metadata.EntryPoints:
-        return _entry_points(f"egocache.{self.kind}s", tuple(sys.path))
+    def _points(self) -> list[EntryPoint]:
+        return _entry_points(self.package, f"egocache.{self.kind}s", tuple(sys.path))
 
     def _candidates(self, target: object) -> set[type[Plugin]]:
         """`target` is a class, or a module, in which the classes that others there build on do not count."""
@@ -148,14 +133,12 @@ def blamed(plugin: type, what: str) -> AbstractContextManager[None]:
 
 
 @functools.cache
-def _entry_points(group: str, search_path: tuple[str, ...]) -> importlib.metadata.EntryPoints:
-    """Finding them reads every installed package's metadata, so it is done again only if the path changes."""
-    return importlib.metadata.entry_points(group=group)
+def _entry_points(package: str, group: str, search_path: tuple[str, ...]) -> list[EntryPoint]:
+    """The built-in modules, which have no `dist`, and the installed ones. Finding those is slow, hence the cache."""
+    modules = [module.name for module in pkgutil.iter_modules(importlib.import_module(package).__path__)]
+    built_in = [EntryPoint(module.replace("_", "-"), f"{package}.{module}", group) for module in modules]
+    return [*built_in, *entry_points(group=group)]
 
 
 def _is_ours(module: str) -> bool:
     return module.startswith("egocache.")
-
-
-def _provider(point: importlib.metadata.EntryPoint) -> str:
-    return f"package {point.dist.name} {point.dist.version}" if point.dist else point.value

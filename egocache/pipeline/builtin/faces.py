@@ -53,7 +53,8 @@ class Faces(DetectionStage):
         from egocache.pipeline.detection.tracking import Tracker
 
         tracker, end_s, damaged_count = Tracker(self.settings.max_unseen_s), 0.0, 0
-        for sample, faces in self._finder.scan(clip.media, self.settings.frame_stride) if clip.media else ():
+        searched = self._finder.scan(clip.media, self.settings.frame_stride) if clip.media else ()
+        for sample, faces in searched:
             tracker.add(sample, faces)
             end_s, damaged_count = (sample.frame + 1) / GRID_HZ, sample.damaged_count
             on_time(end_s)

@@ -2,38 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER
 from egocache.cache_schema.entry import Entry
 from egocache.cache_schema.recipe import Column
-from egocache.pipeline.backbones.weights import MTCNN
+from egocache.pipeline.builtin.speakers import LipReadingStage
 from egocache.pipeline.stage.clip_data import ClipData
-from egocache.pipeline.stage.detection import BOX_COLUMNS, Detection, DetectionStage, OnTime, boxes_in
+from egocache.pipeline.stage.detection import BOX_COLUMNS, Detection, OnTime, boxes_in
 from egocache.support.terminal import some
 
-if TYPE_CHECKING:
-    from egocache.pipeline.backbones.runtime import Runtime
 
-
-class SpeakerFaces(DetectionStage):
+class SpeakerFaces(LipReadingStage):
     detects = "named faces"
     upstream = ("voice", "faces")
     reads = ("media", "spans", "wearer")
 
-    def files(self) -> dict[str, Path]:
-        return MTCNN.files()
-
     def columns(self) -> dict[str, Column]:
         return BOX_COLUMNS
-
-    def load(self, runtime: "Runtime") -> None:
-        from egocache.pipeline.detection.lips import LipReader
-
-        self._read_lips = LipReader(runtime)
 
     def detect(self, clip: ClipData, upstream: Mapping[str, Entry], on_time: OnTime) -> Detection:
         from egocache.pipeline.detection.naming import name_faces, speech_of

@@ -19,7 +19,19 @@ if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
 
 
-class Speakers(DetectionStage):
+class LipReadingStage(DetectionStage):
+    """A detector that tells who speaks by whose lips move."""
+
+    def files(self) -> dict[str, Path]:
+        return MTCNN.files()
+
+    def load(self, runtime: "Runtime") -> None:
+        from egocache.pipeline.detection.lips import LipReader
+
+        self._read_lips = LipReader(runtime)
+
+
+class Speakers(LipReadingStage):
     class Settings(settings.Settings):
         threshold: float = Field(0.5, gt=0, lt=1, description="The probability at which speech begins")
         max_pause_s: float = Field(0.5, ge=0, le=10, description="A longer pause ends an utterance")
@@ -42,16 +54,8 @@ class Speakers(DetectionStage):
     def reads(self) -> tuple[Facet, ...]:  # type: ignore[override]
         return ("media", "wearer") if self.settings.boxes == "detected" else ("media", "wearer", "faces")
 
-    def files(self) -> dict[str, Path]:
-        return MTCNN.files()
-
     def columns(self) -> dict[str, Column]:
         return {"values": Column.of("float32", feature=1)}  # the utterance's mean probability of speech
-
-    def load(self, runtime: "Runtime") -> None:
-        from egocache.pipeline.detection.lips import LipReader
-
-        self._read_lips = LipReader(runtime)
 
     def detect(self, clip: ClipData, upstream: Mapping[str, Entry], on_time: OnTime) -> Detection:
         from egocache.pipeline.detection.speech import Voice

@@ -7,18 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from egocache.cache_schema.recipe import Recipe
-from egocache.cache_schema.store import Store
 from egocache.support.markers import Earlier, Exact, FormerDefault, FullPrecision
 from egocache.support.settings import Settings
-
-
-def stored_recipes(store: Store) -> list[Recipe]:
-    """All that the cache holds: the current ones, and then the others, the latest extracted first."""
-    current = {} if store.is_unused() else store.state().current
-    return sorted(
-        store.recipes(),
-        key=lambda recipe: (current.get(recipe.stage) != recipe.key, -store.recipe_path(recipe).stat().st_mtime),
-    )
 
 
 def recipe_settings(settings: Settings) -> dict[str, object]:

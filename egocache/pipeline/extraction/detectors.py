@@ -20,6 +20,7 @@ from egocache.pipeline.extraction.job import open_upstream
 from egocache.pipeline.extraction.request import Request, RequestedStage
 from egocache.pipeline.stage.detection import WithGivenBoxes, boxes_in
 from egocache.support.errors import InputError
+from egocache.support.plugin_code import neighbours_of
 from egocache.support.registry import CODE, is_file_reference
 from egocache.support.settings import StageSettings, suggest
 from egocache.support.trust import is_trusted
@@ -70,7 +71,7 @@ class Detectors:
     def _make_graph(self, has_given_boxes: bool) -> Graph:
         # Anyone who can write to a cache can put a recipe there, so its file runs only if this user has run it before.
         for file in map(Path, filter(is_file_reference, map(reference_of, self._own))):
-            if not (file.is_file() and is_trusted([file])):
+            if not (file.is_file() and is_trusted([file, *neighbours_of(file).values()])):
                 raise InputError(
                     f"This cache's detection uses {file}, which is missing, has changed, or is new to you. To run it, "
                     "name it with --stage. To stop using it, name a built-in detector instead."

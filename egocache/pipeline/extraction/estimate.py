@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import cycle
+from random import Random
 
 import msgspec
 from rich.filesize import decimal
@@ -16,11 +17,13 @@ from egocache.cache_schema.catalog import Catalog
 from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.store import Store, subgroups
+from egocache.pipeline.extraction import audio_pass, face_pass, runner
 from egocache.pipeline.extraction.detectors import adopt, fresh_catalog
-from egocache.pipeline.extraction.job import Job, Outcome, Plan
+from egocache.pipeline.extraction.job import Job, Plan
 from egocache.pipeline.extraction.planner import Planner
 from egocache.pipeline.extraction.request import Request
-from egocache.pipeline.stage import AudioStage, FaceStage, Stage
+from egocache.pipeline.extraction.worker import Worker
+from egocache.pipeline.stage import AudioStage, FaceStage
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.support.terminal import duration, log, some, table
 
@@ -83,21 +86,17 @@ def estimate(store: Store, scratch: Store, request: Request, device: str) -> Est
         plan = planner.plan_features({*lengths_s, *(each.clip for each in detection.failures)}, scratch, workspace)
         for stage, cause in {each.stage: each.cause for each in [*detection.failures, *plan.failures]}.items():
             log.warning("%s would fail: %s", stage, cause)
-        reused = detection.reused + plan.reused
-        if not (detection.jobs or plan.jobs):
-            return Estimate(0, reused, 0, 0, [])
-
         if detection.jobs:
             log.info("Faces and speech are yet to be detected, so the first %d s of a few clips stand in.", _SAMPLE_S)
         trial, openings = _Trial(scratch, device), Catalog()
-        for job in _spread(detection.jobs):
+        for job in Random(0).sample(detection.jobs, len(detection.jobs)):
             finders = planner.finders[job.clip.id]
             if len(openings.clips) < _SAMPLE_CLIPS and trial.measure(opening := _opening(job, [*finders.values()])):
                 openings.put(opening.clip, opening.utterances)
                 adopt(openings, opening.clip, finders, scratch, scratch, workspace)
 
     # A clip that awaits detection has no utterances yet, so an opening stands in for it, scaled by their lengths.
-    scales = {}
+    reused, scales = detection.reused + plan.reused, {}
     for clip_id, other in zip(lengths_s, cycle(openings.clips.values())):
         sample, clip = openings.clips.get(clip_id, other), planner.catalog.clips[clip_id]
         changing, wanted = planner.finders[clip_id].keys(), planner.features_of(clip_id)
@@ -115,14 +114,12 @@ class _Trial:
     """Times samples in a scratch cache, and scales those times to a whole plan."""
 
     def __init__(self, scratch: Store, device: str) -> None:
-        from egocache.pipeline.extraction.worker import Worker  # imports torch
-
         self._scratch, self._worker, self.loading_s = scratch, Worker(device), 0.0
         self._timings: dict[str, list[tuple[float, float]]] = defaultdict(list)  # by key: samples' seconds and work
 
     def measure(self, sample: Job) -> bool:
         """Time each recipe. Returns whether they all worked."""
-        outcomes = {outcome.stage: outcome for outcome in self._run(self._scratch, sample)}
+        outcomes = {each.stage: each for each in runner.run_job(self._scratch, self._worker, sample, lambda _: None)}
         for recipe in sample.recipes:
             if (outcome := outcomes[recipe.stage]).result == "failed":
                 log.warning("%s would fail on clip %s: %s", recipe.stage, outcome.clip, outcome.cause)
@@ -131,12 +128,15 @@ class _Trial:
         return all(outcome.result != "failed" for outcome in outcomes.values())
 
     def measure_features(self, plan: Plan) -> None:
-        for job in _spread(plan.jobs):
+        started_s = time.perf_counter()
+        self._worker.load(plan.recipes)
+        self.loading_s += time.perf_counter() - started_s
+        for job in Random(0).sample(plan.jobs, len(plan.jobs)):  # neighbours tend to share a camera
             wanted = [r for r in job.recipes if len(self._timings[r.key]) < _SAMPLE_CLIPS and self._work(job, r)]
             if cold := [recipe for recipe in wanted if not self._timings[recipe.key]]:
                 # A first call may load a model or set up kernels. That happens once, so it must not be scaled.
                 with scratch_copy(self._scratch) as discarded:
-                    first_calls = self._run(discarded, self._sample(job, cold, 0))
+                    first_calls = runner.run_job(discarded, self._worker, self._sample(job, cold, 0), lambda _: None)
                 self.loading_s += sum(outcome.seconds for outcome in first_calls)
             if wanted:
                 self.measure(self._sample(job, wanted, _SAMPLE_SPEECH_S))
@@ -153,30 +153,15 @@ class _Trial:
             estimates.append(StageEstimate(recipe.name, [job.clip.id for job, _ in jobs], seconds, size_bytes))
         return estimates
 
-    def _run(self, store: Store, job: Job) -> list[Outcome]:
-        from egocache.pipeline.extraction.runner import run_job
-
-        self._load(job.recipes)
-        return run_job(store, self._worker, job, lambda _: None)
-
-    def _load(self, recipes: list[Recipe]) -> list[Stage]:
-        started_s = time.perf_counter()
-        stages = [loaded.stage for loaded in self._worker.load(recipes)]
-        self.loading_s += time.perf_counter() - started_s
-        return stages
-
     def _work(self, job: Job, recipe: Recipe) -> float:
         """How much a stage has to do for a clip, in units of like cost: seconds, faces or windows of sound."""
-        from egocache.pipeline.extraction.audio_pass import windows_of
-        from egocache.pipeline.extraction.face_pass import Wanted
-
         if job.whole_s is not None:
             return job.whole_s
-        (stage,), clip = self._load([recipe]), ClipData(self._scratch, recipe, job.clip, job.utterances)
+        stage, clip = self._worker.load([recipe])[0].stage, ClipData(self._scratch, recipe, job.clip, job.utterances)
         if isinstance(stage, FaceStage):
-            return int(Wanted.by(stage, clip).has_box.sum()) if job.clip.media else 0
+            return int(face_pass.Wanted.by(stage, clip).has_box.sum()) if job.clip.media else 0
         if isinstance(stage, AudioStage):
-            return len(windows_of(stage.listens_to(clip))) if job.clip.media else 0
+            return len(audio_pass.windows_of(stage.listens_to(clip))) if job.clip.media else 0
         return 1
 
     def _sample(self, job: Job, recipes: list[Recipe], speech_s: float) -> Job:
@@ -196,9 +181,3 @@ def _opening(job: Job, detectors: list[Recipe]) -> Job:
     clip = msgspec.structs.replace(job.clip, media=msgspec.structs.replace(job.clip.media, duration_s=_SAMPLE_S))
     utterances = [each for each in job.utterances if each.span.start_ms < 1000 * _SAMPLE_S]
     return Job(clip, utterances, in_order(detectors), whole_s=min(job.length_s, _SAMPLE_S))
-
-
-def _spread(jobs: list[Job]) -> list[Job]:
-    """In an order whose first few are far apart, as neighbours tend to share a camera."""
-    stride = max(len(jobs) // _SAMPLE_CLIPS, 1)
-    return [job for offset in range(stride) for job in jobs[offset::stride]]

@@ -1,8 +1,7 @@
 """Computes the entries that a cache lacks, in this process or on a Dask cluster."""
 
 import shutil
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,66 +78,61 @@ def extract(store: Store, request: Request, device: str, cluster: Cluster | None
     )
 
 
-def _choose(store: Store, recipes: Sequence[Recipe]) -> None:
-    """Make these the current recipes. A detector replaces any other of its kind, and never hides a user's features."""
-    with store.changing_state() as state:
-        current = {recipe.stage: recipe for recipe in store.recipes() if state.current.get(recipe.stage) == recipe.key}
-        recipes = [r for r in recipes if not r.is_detection or current.get(r.stage, r).is_detection]
-        detected = {recipe.traits.detects for recipe in recipes} - {None}
-        rivals = {name for name, recipe in current.items() if recipe.traits.detects in detected}
-        state.current = {name: key for name, key in state.current.items() if name not in rivals}
-        for recipe in recipes:
-            state.current[recipe.stage] = recipe.key
-            if (earlier := current.get(recipe.stage, recipe)).key != recipe.key:
-                back = command("use", earlier.name, "--cache", store.root)
-                log.info("Readers of '%s' now get %s. To go back: %s", recipe.stage, recipe.name, back)
-
-
 def _run(
-    store: Store, catalog: Catalog, plan: Plan, recipes: Sequence[Recipe], device: str, cluster: Cluster | None
+    store: Store, catalog: Catalog, plan: Plan, recipes: list[Recipe], device: str, cluster: Cluster | None
 ) -> list[Outcome]:
+    """Carry out a plan, and make its `recipes` current."""
     for recipe in recipes:
         store.add_recipe(recipe)
     if plan.size_bytes > (free_bytes := shutil.disk_usage(store.root).free):
         log.warning("This needs about %s, and the disk has %s free.", decimal(plan.size_bytes), decimal(free_bytes))
-    outcomes = list(plan.failures)
-    is_chosen = not recipes
-    for finished in _execute(store, plan, device, cluster):
-        # Recipes become current only once something works, or a failure would hide the features in use.
-        if not (is_chosen or plan.failures) and all(outcome.result != "failed" for outcome in finished):
-            is_chosen = True
-            _choose(store, recipes)
-        outcomes += finished
-        for text in _warnings(finished):
-            log.warning("%s", text)
-    if not is_chosen:
-        _choose(store, [recipe for recipe in recipes if not _would_hide(store, catalog, recipe, outcomes)])
+    outcomes, shares = list(plan.failures), defaultdict[str, float](float)
+    if plan.jobs:
+        title, unit = ("Extracting", "s of speech") if plan.jobs[0].whole_s is None else ("Detecting", "s of video")
+        with progress(title, sum(job.length_s for job in plan.jobs), unit) as advance_s:
+
+            def advance(job: Job, share: float) -> None:
+                shares[job.clip.id] += share
+                advance_s(share * job.length_s)
+
+            finished = on_cluster(store, plan, device, cluster) if cluster else in_process(store, plan, device, advance)
+            for index, (job, results) in enumerate(finished):
+                advance(job, 1 - shares[job.clip.id])
+                outcomes += results
+                for text in _warnings(results):
+                    log.warning("%s", text)
+                if index == 0:  # so that what is done can be read while the rest goes on, or if it is interrupted
+                    _make_current(store, catalog, recipes, outcomes)
+    if recipes:
+        _make_current(store, catalog, recipes, outcomes)
     return outcomes
 
 
-def _would_hide(store: Store, catalog: Catalog, recipe: Recipe, outcomes: Sequence[Outcome]) -> bool:
-    """Whether it failed, has no entry at all, and would take the place of another recipe or detector."""
-    has_failed = any(outcome.result == "failed" and outcome.stage == recipe.stage for outcome in outcomes)
-    has_rival = recipe.stage in store.state().current or bool(recipe.traits.detects and CODE in recipe.files)
-    return has_failed and has_rival and not any(standing(store, recipe, clip).group for clip in catalog.clips.values())
+def _make_current(store: Store, catalog: Catalog, recipes: list[Recipe], outcomes: list[Outcome]) -> None:
+    """A detector replaces any other of its kind, and never hides a user's features of the same name.
+
+    A recipe that has failed, and has no entry at all, does not take the place of another.
+    """
+    failed = {outcome.stage for outcome in outcomes if outcome.result == "failed"}
+    with store.changing_state() as state:
+        current = {recipe.stage: recipe for recipe in store.recipes() if state.current.get(recipe.stage) == recipe.key}
+        chosen = {}
+        for recipe in recipes:
+            earlier = current.get(recipe.stage, recipe)
+            has_rival = recipe.stage in current or (recipe.traits.detects and CODE in recipe.files)
+            entries = (standing(store, recipe, clip).group for clip in catalog.clips.values())
+            if has_rival and recipe.stage in failed and not any(entries):
+                continue
+            if earlier.is_detection or not recipe.is_detection:
+                chosen[recipe.stage] = recipe
+                if earlier.key != recipe.key:
+                    back = command("use", earlier.name, "--cache", store.root)
+                    log.info("Readers of '%s' now get %s. To go back: %s", recipe.stage, recipe.name, back)
+        detected = {recipe.traits.detects for recipe in chosen.values()} - {None}
+        rivals = {name for name, recipe in current.items() if recipe.traits.detects in detected}
+        state.current = {name: key for name, key in state.current.items() if name not in rivals}
+        state.current |= {name: recipe.key for name, recipe in chosen.items()}
 
 
-def _warnings(outcomes: Sequence[Outcome]) -> list[str]:
+def _warnings(outcomes: list[Outcome]) -> list[str]:
     return list(dict.fromkeys(f"Clip {outcome.clip}: {text}" for outcome in outcomes for text in outcome.warnings))
-
-
-def _execute(store: Store, plan: Plan, device: str, cluster: Cluster | None) -> Iterator[list[Outcome]]:
-    if not plan.jobs:
-        return
-    shares: dict[str, float] = {}
-    title, unit = ("Extracting", "s of speech") if plan.jobs[0].whole_s is None else ("Detecting", "s of video")
-    with progress(title, sum(job.length_s for job in plan.jobs), unit) as advance_s:
-
-        def advance(job: Job, share: float) -> None:
-            shares[job.clip.id] = shares.get(job.clip.id, 0) + share
-            advance_s(share * job.length_s)
-
-        finished = on_cluster(store, plan, device, cluster) if cluster else in_process(store, plan, device, advance)
-        for job, outcomes in finished:
-            advance(job, 1 - shares.get(job.clip.id, 0))
-            yield outcomes

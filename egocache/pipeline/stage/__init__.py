@@ -9,25 +9,8 @@ from egocache.pipeline.stage.base import DerivedStage, Stage
 from egocache.pipeline.stage.detection import BOX_COLUMNS, Detection, DetectionStage
 from egocache.pipeline.stage.face import FaceSettings, FaceStage
 from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
-from egocache.support.markers import Earlier, Exact, FormerDefault, FullPrecision, Precision
+from egocache.support.markers import Exact, FullPrecision, Precision
 
-__all__ = [
-    "BOX_COLUMNS",
-    "AudioSettings",
-    "AudioStage",
-    "DerivedStage",
-    "Detection",
-    "DetectionStage",
-    "Earlier",
-    "Exact",
-    "FaceSettings",
-    "FaceStage",
-    "FormerDefault",
-    "FullPrecision",
-    "ParticipantSettings",
-    "ParticipantStage",
-    "Precision",
-    "Speech",
-    "Stage",
-    "UtteranceStage",
-]
+__all__ = ["AudioStage", "DerivedStage", "DetectionStage", "FaceStage", "ParticipantStage", "Stage", "UtteranceStage"]
+__all__ += ["AudioSettings", "Exact", "FaceSettings", "FullPrecision", "ParticipantSettings", "Precision"]  # settings
+__all__ += ["BOX_COLUMNS", "Detection", "Speech"]  # what stages get and give

@@ -51,7 +51,12 @@ def check_recipe(recipe: Recipe) -> None:
     if "values" not in recipe.columns:
         raise InputError(f"Stage '{name}' must have a column named 'values'.")
     for label, column in recipe.columns.items():
-        _check_column(name, label, column)
+        if not isinstance(column, Column):
+            raise InputError(f"Stage '{name}': '{label}' must be a Column, as Column.of('float16', feature=8) is.")
+        if column.dtype not in _TYPES:
+            raise InputError(f"Stage '{name}': '{label}' has no usable type. {suggest(str(column.dtype), _TYPES)}")
+        if not label.isidentifier() or label in _INDEX_COLUMNS:
+            raise InputError(f"Stage '{name}': '{label}' is taken, or is not a plain word. Rename that column.")
     try:
         msgspec.convert(msgspec.to_builtins(recipe), Recipe)  # or it would be stored, and never read back
     except (msgspec.ValidationError, TypeError) as error:
@@ -60,12 +65,3 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError(f"Stage '{name}' detects utterances, so its `tracks` must be 'utterance'.")
     if detects in ("faces", "named faces") and (recipe.tracks, recipe.columns["values"].shape) != ("person", (4,)):
         raise InputError(f"Stage '{name}' detects faces, so it must give BOX_COLUMNS, on a track for each person.")
-
-
-def _check_column(name: str, label: str, column: object) -> None:
-    if not isinstance(column, Column):
-        raise InputError(f"Stage '{name}': column '{label}' must be a Column, as Column.of('float16', feature=8) is.")
-    if column.dtype not in _TYPES:
-        raise InputError(f"Stage '{name}': '{label}' has no usable type. {suggest(str(column.dtype), _TYPES)}")
-    if not label.isidentifier() or label in _INDEX_COLUMNS:
-        raise InputError(f"Stage '{name}': '{label}' is taken, or is not a plain word. Rename that column.")

@@ -15,9 +15,10 @@ class ClipData:
         self._store, self._recipe, self._clip = store, recipe, clip
         self._texts = {utterance.span: utterance.text for utterance in utterances}
 
-    def _require(self, facet: Facet) -> None:
+    def _clip_for(self, facet: Facet) -> Clip:
         if facet not in self._recipe.reads:
             raise InputError(f"Stage '{self._recipe.stage}' uses '{facet}'. Add that to its `reads`.")
+        return self._clip
 
     @property
     def is_detected(self) -> bool:
@@ -26,23 +27,20 @@ class ClipData:
 
     @property
     def id(self) -> str:
-        self._require("id")
-        return self._clip.id
+        return self._clip_for("id").id
 
     @property
     def media(self) -> Media | None:
-        self._require("media")
-        return self._clip.media
+        return self._clip_for("media").media
 
     @property
     def wearer(self) -> str:
-        self._require("wearer")
-        return self._clip.wearer
+        return self._clip_for("wearer").wearer
 
     @property
     def spans(self) -> list[Span]:
         """In order of time."""
-        self._require("spans")
+        self._clip_for("spans")
         return list(self._texts)
 
     @property
@@ -51,15 +49,13 @@ class ClipData:
 
     @property
     def texts(self) -> dict[Span, str]:
-        self._require("text")
+        self._clip_for("text")
         return self._texts
 
     @property
     def faces(self) -> Boxes:
-        self._require("faces")
-        return read_boxes(self._store, self._clip.annotations["faces"])
+        return read_boxes(self._store, self._clip_for("faces").annotations["faces"])
 
     @property
     def bodies(self) -> Boxes:
-        self._require("bodies")
-        return read_boxes(self._store, self._clip.annotations["bodies"])
+        return read_boxes(self._store, self._clip_for("bodies").annotations["bodies"])

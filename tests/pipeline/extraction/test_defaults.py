@@ -11,8 +11,9 @@ import egocache
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
 from egocache.pipeline.extraction.graph import STAGES, build
-from egocache.pipeline.stage import DerivedStage, Earlier, Exact, FormerDefault, FullPrecision, Precision
+from egocache.pipeline.stage import DerivedStage, Exact, FullPrecision, Precision
 from egocache.support.errors import InputError
+from egocache.support.markers import Earlier, FormerDefault
 from egocache.support.settings import Settings
 
 
@@ -92,7 +93,7 @@ def test_exact_and_float32_set_the_declared_values(extract):
 
 def test_exact_refuses_a_named_recipe_that_is_not(extract, tmp_path):
     extract(Upgraded)
-    with pytest.raises(InputError, match="--exact would change leader@"):
+    with pytest.raises(InputError, match="--exact or --float32 would change leader@"):
         extract(Upgraded, egocache.open(tmp_path / "cache").recipe("leader").name, exact=True)
 
 

@@ -12,7 +12,7 @@ import egocache
 from egocache.api.features import parse_request
 from egocache.cache_schema.catalog import read_boxes
 from egocache.cache_schema.store import Store
-from egocache.pipeline.extraction.resolution import Resolution
+from egocache.pipeline.extraction.planner import Resolution
 from egocache.support.errors import InputError
 
 LOUDNESS, COLOUR = STAGE_FILES["loudness"], STAGE_FILES["colour"]
