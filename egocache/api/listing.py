@@ -10,8 +10,7 @@ from pydantic.fields import FieldInfo
 from egocache.heads.head import HEADS, HeadSettings, Input
 from egocache.pipeline.extraction.graph import STAGES
 from egocache.support.errors import InputError
-from egocache.support.plugin_code import explained
-from egocache.support.registry import BUILT_IN, Registry, is_file_reference
+from egocache.support.registry import BUILT_IN, Registry, explained, is_file_reference
 from egocache.support.settings import as_text, suggest
 from egocache.support.terminal import table
 

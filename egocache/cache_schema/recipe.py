@@ -8,13 +8,16 @@ import msgspec
 
 from egocache.cache_schema.annotations import Facet
 from egocache.cache_schema.seen import Seen
-from egocache.cache_schema.traits import Traits, undeclared_traits
 from egocache.support.digests import digest_json
 from egocache.support.registry import CODE
 from egocache.support.settings import as_text
 
 # A track is one utterance, or one person over the whole clip. Every step belongs to a track.
 Tracks = Literal["utterance", "person"]
+
+Role = Literal["detection", "words", "landmarks", "training noise", "evaluation noise"]
+# "named faces" are faces named after the speakers of utterances that the dataset gives.
+Detects = Literal["faces", "named faces", "utterances"]
 
 IMPORTED = "imported"  # among a recipe's files and locations, the one that `egocache import` took its features from
 
@@ -33,6 +36,23 @@ class Column(msgspec.Struct, frozen=True):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(size for _, size in self.axes)
+
+
+class Traits(msgspec.Struct, frozen=True, kw_only=True):
+    """What a stage declares, stored outside the key for readers, which cannot import it. `Stage` explains each."""
+
+    role: Role | None = None
+    detects: Detects | None = None
+    decodes: tuple[Literal["picture", "sound"], ...] | None = None
+    follows: str | None = None
+    covers_wearer: bool = True
+    context_setting: str | None = None
+    unshared_settings: tuple[str, ...] = ()
+    evaluation_noise: str | None = None
+    snr_db: tuple[float, ...] = ()
+    lip_margin: float | None = None
+    earlier_values: dict[str, Any] = {}  # a recipe leaves out the settings that have these values
+    reduced_precision: bool = False  # whether the stage may run in float16 or bfloat16
 
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
@@ -77,7 +97,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def traits(self) -> Traits:
         """What the stage declares about these features."""
         is_built_in = CODE not in self.files and (IMPORTED not in self.files or bool(self.settings))
-        return self.declared or undeclared_traits(self.stage if is_built_in else None, self.settings)
+        return self.declared or _undeclared_traits(self.stage if is_built_in else None, self.settings)
 
     @property
     def is_detection(self) -> bool:
@@ -153,6 +173,33 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         for name in sorted(self.upstream.keys() & other.upstream.keys()):
             changes += self.upstream[name].changes_from(other.upstream[name])
         return changes
+
+
+def _undeclared_traits(stage: str | None, settings: Mapping[str, Any]) -> Traits:
+    """The traits of a recipe that was stored without any. `stage` is None unless the stage is built in.
+
+    This table describes what is in old caches and runs, so it does not change when a stage does.
+    """
+    snr_db = tuple(settings.get("snr_db", ())) if stage else ()
+    by_stage: dict[str | None, dict[str, Any]] = {
+        "faces": {"role": "detection", "detects": "faces", "decodes": ("picture",)},
+        "speaker-faces": {"role": "detection", "detects": "named faces"},
+        "speakers": {"role": "detection", "detects": "utterances"},
+        "voice": {"role": "detection", "decodes": ("sound",)},
+        "transcript": {"role": "words", "follows": "whisper"},
+        "landmarks": {"role": "landmarks"},
+        "clip": {"lip_margin": settings.get("margin")},
+        "whisper": {"evaluation_noise": "whisper-noisy-eval"},
+        "whisper-noisy": {"role": "training noise", "follows": "whisper", "snr_db": snr_db},
+        "whisper-noisy-eval": {"role": "evaluation noise", "follows": "whisper", "snr_db": snr_db},
+    }
+    return Traits(
+        covers_wearer=bool(settings.get("wearer", True)),
+        context_setting="context_s" if "context_s" in settings else None,
+        unshared_settings=("wearer",) if "wearer" in settings else (),
+        reduced_precision=settings.get("precision") == "auto",
+        **by_stage.get(stage, {}),
+    )
 
 
 def _spellings(value: object) -> set[str]:

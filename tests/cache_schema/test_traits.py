@@ -4,8 +4,7 @@ import msgspec
 import pytest
 from support import STAGE_FILES, TINY_WHISPER
 
-from egocache.cache_schema.recipe import Recipe
-from egocache.cache_schema.traits import Traits
+from egocache.cache_schema.recipe import Recipe, Traits
 from egocache.pipeline.extraction.graph import Graph
 from egocache.pipeline.extraction.request import Request, RequestedStage
 from egocache.support.markers import FormerDefault

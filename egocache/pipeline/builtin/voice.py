@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +12,6 @@ from egocache.pipeline.backbones.weights import SILERO_VAD
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, whole_sound
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.detection import Detection, DetectionStage, OnTime
-
-if TYPE_CHECKING:
-    from egocache.pipeline.backbones.runtime import Runtime
 
 _STEP_SAMPLES = 512
 _PIECE_STEPS = 1024
@@ -36,7 +32,7 @@ class VoiceActivity(DetectionStage):
             "cepstrum": Column.of("float16", coefficient=_COEFFICIENTS),
         }
 
-    def load(self, runtime: "Runtime") -> None:
+    def load(self, runtime: object) -> None:
         from egocache.pipeline.backbones.vad import VoiceDetector
 
         self._detector = VoiceDetector()

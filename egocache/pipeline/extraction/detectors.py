@@ -9,19 +9,18 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import cast
 
-from egocache.cache_schema.annotations import Boxes, Facet, Span, Utterance
+from egocache.cache_schema.annotations import Boxes, Facet, Span
 from egocache.cache_schema.catalog import Catalog, refresh, write_boxes
 from egocache.cache_schema.clip import Clip, digest_annotations
-from egocache.cache_schema.recipe import Recipe, in_order
+from egocache.cache_schema.recipe import Detects, Recipe, in_order
 from egocache.cache_schema.store import Store
-from egocache.cache_schema.traits import Detects
+from egocache.pipeline.detection.subtitles import detected_utterances
 from egocache.pipeline.extraction.graph import STAGES, Graph, reference_of, values_of
 from egocache.pipeline.extraction.job import open_upstream
 from egocache.pipeline.extraction.request import Request, RequestedStage
 from egocache.pipeline.stage.detection import WithGivenBoxes, boxes_in
 from egocache.support.errors import InputError
-from egocache.support.plugin_code import neighbours_of
-from egocache.support.registry import CODE, is_file_reference
+from egocache.support.registry import CODE, is_file_reference, neighbours_of
 from egocache.support.settings import StageSettings, suggest
 from egocache.support.trust import is_trusted
 
@@ -97,7 +96,7 @@ def adopt(catalog: Catalog, clip: Clip, finders: Finders, entries: Store, store:
     found = {facet: open_upstream(entries, recipe, clip) for facet, recipe in finders.items()}
     utterances = catalog.utterances[clip.id]
     if "spans" in found:
-        utterances = [Utterance(span) for span in cast(list[Span], found["spans"].tracks)]
+        utterances = detected_utterances(cast(list[Span], found["spans"].tracks), utterances)
     boxes = boxes_in(found["faces"]) if "faces" in found else Boxes.of()
     digests = digest_annotations(utterances, boxes, Boxes.of())
     write_boxes(store, workspace, digests["faces"], boxes)
@@ -110,13 +109,14 @@ def fresh_catalog(store: Store, workspace: Path) -> Catalog:
     catalog = Catalog.read(store, store.state().catalog)
     clips = refresh(list(catalog.clips.values()))
     if touched := {clip.id for clip in clips if clip != catalog.clips[clip.id] or clip.has_stale_detections}:
-        nothing = digest_annotations([], Boxes.of(), Boxes.of())
         with store.changing_state() as state:
             catalog = Catalog.read(store, state.catalog)
             for clip_id in touched & catalog.clips.keys():
                 clip = catalog.clips[clip_id] = catalog.clips[clip_id].refreshed()
                 if clip.has_stale_detections:
-                    given = [] if "spans" in clip.detected else catalog.utterances[clip_id]
-                    catalog.put(clip.with_annotations(clip.detected, nothing, detected={}), given)
+                    earlier = catalog.utterances[clip_id]
+                    given = detected_utterances([], earlier) if "spans" in clip.detected else earlier
+                    digests = digest_annotations(given, Boxes.of(), Boxes.of())
+                    catalog.put(clip.with_annotations(clip.detected, digests, detected={}), given)
             state.catalog = catalog.write(store, workspace)
     return catalog

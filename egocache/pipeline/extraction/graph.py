@@ -6,15 +6,14 @@ from pathlib import Path
 import msgspec
 
 from egocache.cache_schema.recipe import IMPORTED, Recipe
-from egocache.pipeline.extraction.defaults import anchored, kept_values, recipe_settings
 from egocache.pipeline.extraction.request import Request, RequestedStage
 from egocache.pipeline.stage import Stage
 from egocache.pipeline.stage.checks import check_attributes, check_file_settings, check_recipe
 from egocache.support.digests import remembered_digest
 from egocache.support.errors import InputError
-from egocache.support.markers import Earlier
+from egocache.support.markers import Earlier, Exact, FormerDefault, FullPrecision
 from egocache.support.registry import CODE, Registry, blamed, is_file_reference, name_of
-from egocache.support.settings import StageSettings, command
+from egocache.support.settings import Settings, StageSettings, command
 
 STAGES = Registry("stage", "egocache.pipeline.builtin", Stage)  # type: ignore[type-abstract]
 
@@ -90,10 +89,38 @@ class Graph:
         # A leader that the cache lacks goes by its followers, so that it matches them.
         stored = [recipe for recipe in self._stored if recipe.stage == name]
         stored = stored or [recipe for recipe in self._stored if recipe.traits.follows == name]
-        for key, value in kept_values(name, kind.Settings, values, stored).items():
+        for key, value in _kept_values(name, kind.Settings, values, stored).items():
             if key not in leaders_keys:
                 values[key] = self.kept[f"{name}.{key}"] = value
         return values
+
+
+def _kept_values(
+    name: str, kind: type[Settings], given: Mapping[str, object], stored: Sequence[Recipe]
+) -> dict[str, object]:
+    """The values from a stage's stored recipes that replace its defaults, so that an upgrade recomputes nothing.
+
+    A stored recipe is used whole if it differs only in former defaults and, failing that, also in more exact values.
+    If none fits, the new recipe takes the former defaults of the current one, so that the two can be compared.
+    """
+    if not stored:
+        return {}
+    own = {key: value for key, value in given.items() if key in kind.model_fields}  # the rest may be a follower's
+    wanted = kind.parse(own, f"stage '{name}'").model_dump(mode="json")
+    former = [*FormerDefault.values_in(kind).items()]
+    more_exact = [*Exact.values_in(kind).items(), *FullPrecision.values_in(kind).items()]
+
+    def differences(recipe: Recipe) -> dict[str, object]:
+        values = (Earlier.values_in(kind) | recipe.settings | recipe.locations).items()
+        asked = wanted | {key: _anchored(wanted.get(key)) for key in recipe.locations}
+        return {key: value for key, value in values if key in wanted and value != asked[key]}
+
+    candidates = [differences(recipe) for recipe in stored]
+    for allowed in former, former + more_exact:
+        for candidate in candidates:
+            if all(item in allowed for item in candidate.items()) and not candidate.keys() & given.keys():
+                return candidate
+    return {key: value for key, value in candidates[0].items() if (key, value) in former and key not in given}
 
 
 def resolve(references: Sequence[str], settings: StageSettings) -> list[Recipe]:
@@ -120,7 +147,7 @@ def relocated(recipe: Recipe, settings: StageSettings) -> Recipe:
     return msgspec.structs.replace(
         recipe,
         upstream={name: relocated(parent, settings) for name, parent in recipe.upstream.items()},
-        locations={key: anchored(str(moved[key])) if key in moved else old for key, old in recipe.locations.items()},
+        locations={key: _anchored(str(moved[key])) if key in moved else old for key, old in recipe.locations.items()},
     )
 
 
@@ -154,6 +181,19 @@ def build(recipe: Recipe) -> Stage:
     return stage
 
 
+def recipe_settings(settings: Settings) -> dict[str, object]:
+    """The settings as a recipe has them: without those that are at their `Earlier` value."""
+    earlier = Earlier.values_in(type(settings)).items()
+    return {key: value for key, value in settings.model_dump(mode="json").items() if (key, value) not in earlier}
+
+
+def _anchored(location: object) -> object:
+    """A local path is made absolute, so that workers and later commands find it from anywhere."""
+    if location and isinstance(location, str) and (path := Path(location).expanduser()).exists():
+        return str(path.absolute())
+    return location
+
+
 def _describe(name: str, own_file: str | None, stage: Stage, upstream: dict[str, Recipe]) -> Recipe:
     settings = recipe_settings(stage.settings)
     code = STAGES.outside_code(type(stage)).items()
@@ -177,7 +217,7 @@ def _describe(name: str, own_file: str | None, stage: Stage, upstream: dict[str,
         tracks=stage.tracks,
         rate_hz=stage.rate_hz,
         columns=stage.columns(),
-        locations={key: anchored(location) for key, location in locations.items()},
+        locations={key: _anchored(location) for key, location in locations.items()},
         fitted_on=stage.fitted_on(),
         declared=stage.traits(),
     )

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from egocache.cache_schema.annotations import Facet, Span
 from egocache.cache_schema.entry import Entry, Steps
-from egocache.cache_schema.recipe import Column, Tracks
+from egocache.cache_schema.recipe import Column, Detects, Role, Tracks, Traits
 from egocache.cache_schema.seen import Seen
 from egocache.cache_schema.timing import GRID_HZ
-from egocache.cache_schema.traits import Detects, Role, Traits
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.support.markers import Earlier, FullPrecision
 from egocache.support.settings import Settings
