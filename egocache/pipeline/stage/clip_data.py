@@ -53,6 +53,11 @@ class ClipData:
         return self._texts
 
     @property
+    def prefers_text(self) -> bool:
+        """Whether the given text, such as a corrected transcript, takes the place of recognised words."""
+        return self._clip_for("text").prefers_text
+
+    @property
     def faces(self) -> Boxes:
         return read_boxes(self._store, self._clip_for("faces").annotations["faces"])
 
