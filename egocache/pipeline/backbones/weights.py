@@ -47,10 +47,6 @@ class HubModel:
         """The file of weights, if it is on this machine."""
         return _find(self.repository, list(self.digests)[1])
 
-    def fetch(self) -> Path:
-        """The file of weights. Whichever of the model's files are missing are downloaded."""
-        return [hub_file(self.repository, filename) for filename in self.digests][1]
-
     def matches(self, path: Path) -> bool:
         digest = self.digests.get(path.name)
         return path.is_file() and (digest is None or remembered_digest(path) == digest)

@@ -54,9 +54,14 @@ def use_hub(monkeypatch, port):
     return endpoint
 
 
+def fetch_resnet():
+    hub_file(RESNET_18.repository, "config.json")
+    return hub_file(RESNET_18.repository, "model.safetensors")
+
+
 @pytest.fixture(scope="module")
 def resnet():
-    return RESNET_18.fetch().parent
+    return fetch_resnet().parent
 
 
 @pytest.fixture
@@ -149,7 +154,7 @@ def test_hub_models_come_at_their_pinned_revision_and_are_checked(resnet, site):
     site.files = {PINNED + "config.json": (resnet / "config.json").read_bytes(), PINNED + "model.safetensors": b"other"}
     assert hub_file(RESNET_18.repository, "config.json").read_bytes() == (resnet / "config.json").read_bytes()
     with pytest.raises(InputError, match=r"model\.safetensors is not the file of timm/resnet18"):
-        RESNET_18.fetch()
+        fetch_resnet()
 
 
 def test_another_revision_on_this_machine_is_used_only_if_its_files_are_the_same(resnet, site, tmp_path):
@@ -157,7 +162,7 @@ def test_another_revision_on_this_machine_is_used_only_if_its_files_are_the_same
     snapshot = shutil.copytree(resnet, cached / "snapshots" / ("0" * 40))
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(snapshot.name)
-    assert (RESNET_18.fetch().parent, site.asked) == (snapshot, [])
+    assert (fetch_resnet().parent, site.asked) == (snapshot, [])
     (snapshot / "config.json").write_text("{}")
     assert RESNET_18.find() is None
 
@@ -166,7 +171,7 @@ def test_another_revision_on_this_machine_is_used_only_if_its_files_are_the_same
 def test_hub_models_are_found_in_the_weights_folder(resnet, site, tmp_path, monkeypatch, name):
     folder = shutil.copytree(resnet, tmp_path / "weights" / name)
     monkeypatch.setenv("EGOCACHE_WEIGHTS", "weights")
-    assert (RESNET_18.fetch().parent, site.asked) == (folder, [])
+    assert (fetch_resnet().parent, site.asked) == (folder, [])
 
 
 def test_without_a_network_it_fails_quickly_and_says_what_to_copy(site, monkeypatch):
@@ -175,7 +180,7 @@ def test_without_a_network_it_fails_quickly_and_says_what_to_copy(site, monkeypa
         use_hub(monkeypatch, closed.getsockname()[1])
         monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waits to try again"))
         with pytest.raises(WeightsUnavailable, match=rf"hf download timm/resnet18.* --revision {RESNET_18.revision}"):
-            RESNET_18.fetch()
+            fetch_resnet()
 
 
 def test_both_stages_find_their_checkpoints_in_the_weights_folder(site, dataset, tmp_path, monkeypatch):
