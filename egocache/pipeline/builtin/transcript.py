@@ -106,7 +106,8 @@ class Transcript(UtteranceStage):
     def listens_to(self, clip: ClipData) -> list[Span]:
         if not (self._listens and clip.media):
             return []
-        return [span for span, text in clip.texts.items() if self.settings.source == "whisper" or not text.strip()]
+        ignores_text = self.settings.source == "whisper" and not clip.prefers_text
+        return [span for span, text in clip.texts.items() if ignores_text or not text.strip()]
 
     def survey(self, clip: ClipData, warn: Callable[[str], None]) -> str | None:
         """The clip's language, or None for each utterance's own. Given a wrong one, Whisper translates."""
