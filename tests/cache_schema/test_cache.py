@@ -17,8 +17,7 @@ from egocache.cache_schema.annotations import Boxes, Span, Utterance
 from egocache.cache_schema.clip import digest_annotations
 from egocache.cache_schema.coverage import entry_path
 from egocache.cache_schema.sealed import write_group
-from egocache.pipeline.extraction.defaults import recipe_settings
-from egocache.pipeline.extraction.graph import STAGES
+from egocache.pipeline.extraction.graph import STAGES, recipe_settings
 from egocache.support.errors import InputError, NotExtractedError
 from egocache.support.markers import Earlier
 
