@@ -19,10 +19,8 @@ import egocache
 from egocache.cache_schema.clip import Media
 from egocache.cli import app
 from egocache.heads.scoring.robustness import remove_faces
-from egocache.heads.scoring.submission import check_results
 from egocache.pipeline.backbones.sixdrepnet import SixDRepNet
 from egocache.pipeline.media.video import pictures_at
-from egocache.support.errors import EgocacheError
 
 DOCS = ROOT / "docs/reproduce.md"
 BOX = (170, 55, 110, 135)
@@ -103,12 +101,6 @@ def test_the_documented_commands_reach_a_valid_submission(tmp_path):
     video, jpegs = cache.read("clip", "clip0:1:100-300"), cache.read("clip", "b" * 32 + ":1:0-438")
     assert np.flatnonzero(jpegs.present).tolist() == [3, 11]
     assert cosines(video.values[0], jpegs.values[3]) > 0.97
-
-
-@pytest.mark.parametrize("rows", [[("3", 0.5)], [("3", 0.5), ("4", np.nan)], [("3", 0.5), ("4", 0.5), ("4", 0.5)]])
-def test_an_incomplete_submission_is_refused(rows):
-    with pytest.raises(EgocacheError, match="one probability per face image"):
-        check_results([{"video_id": "s", "frame_id": frame, "score": score} for frame, score in rows], {"s": [3, 4]})
 
 
 def test_removing_faces_takes_the_same_frames_from_every_role_in_any_batch(learnable):

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from egocache.cache_schema.recipe import Column
-from egocache.cache_schema.traits import Role
+from egocache.cache_schema.recipe import Column, Role
 from egocache.pipeline.builtin.whisper import Whisper, WhisperSettings
 from egocache.pipeline.media import noise
 from egocache.pipeline.media.audio import Waveform
