@@ -27,9 +27,8 @@ from egocache.cache_schema.clip import Media
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.backbones.vad import STEP_SAMPLES, VoiceDetector
 from egocache.pipeline.builtin.speakers import Speakers
-from egocache.pipeline.detection.acoustics import level_and_cepstrum
 from egocache.pipeline.detection.lips import LipReader
-from egocache.pipeline.detection.speech import STEP_S, Voice
+from egocache.pipeline.detection.speech import STEP_S, Voice, level_and_cepstrum
 from egocache.pipeline.detection.turns import UNSEEN, find_turns, mark_wearer
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, sounds_at, whole_sound
 from egocache.pipeline.media.video import pictures_at

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from egocache.cache_schema.annotations import Boxes
 from egocache.pipeline.media.video import Picture
-from egocache.support.arrays import Floats
+from egocache.support.arrays import Array, Floats
 
 Size = int | tuple[int, int]  # pixels: a square's side, or width and height
 
@@ -119,3 +120,8 @@ def squares_around(boxes: Floats) -> Floats:
 def boxes_of(faces: Sequence[Face]) -> Floats:
     """[face, 4]: x, y, width and height."""
     return np.stack([face.box for face in faces])
+
+
+def times_by_person(boxes: Boxes) -> dict[str, Array]:
+    """The times of each person's boxes, in milliseconds and rising."""
+    return dict(zip(boxes.people, np.split(boxes.time_ms, np.flatnonzero(np.diff(boxes.person)) + 1), strict=False))

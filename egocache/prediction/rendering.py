@@ -1,7 +1,8 @@
-"""Writes an annotated video as H.264 and AAC in MP4. Picture and sound stream through on the clip's own clock."""
+"""Draws a prediction on its video, as H.264 and AAC in MP4. Picture and sound stream through on the clip's clock."""
 
+import functools
 import heapq
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from fractions import Fraction
 from itertools import chain
 from operator import attrgetter
@@ -11,15 +12,19 @@ from typing import Any
 import av
 import numpy as np
 from av.video.reformatter import Colorspace, VideoReformatter
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
+from egocache.cache_schema.annotations import Boxes
 from egocache.cache_schema.clip import Media
-from egocache.cache_schema.timing import GRID_HZ
+from egocache.cache_schema.entry import Entry
+from egocache.cache_schema.timing import GRID_HZ, frame_at, frames_of, to_ms
 from egocache.pipeline.media.audio import whole_sound
 from egocache.pipeline.media.container import stated_duration_s
 from egocache.pipeline.media.video import sample_pictures, stretch_of, stretched
 from egocache.pipeline.sources.videos import RENDERED
-from egocache.prediction.annotator import Annotator
+from egocache.prediction.verdicts import Verdict
+from egocache.reporting.overlay import draw_pose
+from egocache.support.arrays import Array
 from egocache.support.errors import InputError
 from egocache.support.outputs import Output
 from egocache.support.prefetch import prefetched
@@ -27,6 +32,62 @@ from egocache.support.terminal import progress
 
 _SHORTER_SIDE_PX = 480, 1080  # large enough for legible labels, and no larger than looking needs
 _SOUND_HZ = 48_000
+_WINDOW_FRAMES = 300  # annotations are looked up for this many at a time, so a long video costs no more per frame
+_COLOURS = {True: "#2fd39e", False: "#ffa62b", None: "#c3a6ff"}  # by `to_wearer`
+_SILENT = "#e4e8ee"
+
+_font = functools.cache(ImageFont.load_default)
+
+
+class Annotator:
+    """Draws every face's box, and the pose and score of whoever speaks."""
+
+    def __init__(self, verdicts: Sequence[Verdict], boxes: Boxes, pose: Entry | None) -> None:
+        self._all_spoken = [(frames_of(to_ms(each.start), to_ms(each.end)), each) for each in verdicts]
+        self._all_boxes, self._pose = boxes, pose
+        self._window = range(0)
+
+    def draw(self, image: Image.Image, frame: int, scale: Array) -> None:
+        """`scale` [4] takes boxes to the image's pixels."""
+        if frame not in self._window:
+            self._look_up(range(frame, frame + _WINDOW_FRAMES))
+        draw, unit_px = ImageDraw.Draw(image), max(min(image.size) // 240, 1)
+        speaking = {verdict.speaker: verdict for frames, verdict in self._spoken if frame in frames}
+        for person, boxes in self._boxes.items():
+            x, y, width, height = boxes[frame - self._window.start] * scale
+            if np.isnan(x):
+                continue
+            verdict = speaking.get(person)
+            colour = _COLOURS[verdict.to_wearer] if verdict else _SILENT
+            draw.rectangle((x - 1, y - 1, x + width + 1, y + height + 1), outline="black")  # shows against the sky
+            draw.rectangle((x, y, x + width, y + height), outline=colour, width=unit_px * (2 if verdict else 1))
+            score = f" {verdict.score:.2f}" if verdict and verdict.score is not None else ""
+            _tag(draw, (max(x, 0), max(y, 12 * unit_px)), person + score, colour, 8 * unit_px)
+            if (rotation := self._rotations.get((person, frame))) is not None:
+                draw_pose(draw, rotation, np.array([x + width / 2, y + height / 2]), max(width, height) / 2)
+        for line, verdict in enumerate(speaking.values()):
+            corner = 4 * unit_px, image.height - (4 + 16 * line) * unit_px
+            _tag(draw, corner, verdict.summary, _COLOURS[verdict.to_wearer], 10 * unit_px)
+
+    def _look_up(self, window: range) -> None:
+        self._window = window
+        self._spoken = [(f, each) for f, each in self._all_spoken if f.start < window.stop and f.stop > window.start]
+        people = self._all_boxes.people_near(window)
+        self._boxes = {person: self._all_boxes.at(person, np.array(window)) for person in people}
+        self._rotations: dict[tuple[object, int], Array] = {}
+        if self._pose is not None:
+            steps = self._pose.read(self._pose.rows_between(window.start / GRID_HZ, window.stop / GRID_HZ))
+            for row in np.flatnonzero(steps.present):
+                person, frame = self._pose.tracks[steps.track[row]], int(frame_at(steps.time_s[row]))
+                self._rotations[person, frame] = steps.columns["rotation"][row]
+
+
+def _tag(draw: ImageDraw.ImageDraw, bottom_left: tuple[float, float], text: str, colour: str, size_px: int) -> None:
+    text, font, padding = " ".join(text.split()), _font(size_px), size_px // 4
+    left, bottom = bottom_left
+    right, top = left + font.getlength(text) + 2 * padding, bottom - size_px - 2 * padding
+    draw.rectangle((left, top, right, bottom), colour)
+    draw.text((left + padding, (top + bottom) / 2), text, "black", font, anchor="lm")
 
 
 def destination(path: Path, video: str) -> Output:

@@ -13,7 +13,7 @@ from egocache.cache_schema.annotations import Boxes
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import GRID_HZ
 from egocache.pipeline.backbones.runtime import Runtime
-from egocache.pipeline.faces import Face
+from egocache.pipeline.faces import Face, times_by_person
 from egocache.pipeline.media.video import stretch_of, stretched, timed_pictures_at
 from egocache.support.arrays import Array
 from egocache.support.errors import MediaError
@@ -29,11 +29,11 @@ def check_face_boxes(media: Media, boxes: Boxes, people: Collection[str], runtim
     """Raises `MediaError` for people whose boxes lie on the background. Returns warnings about doubtful ones."""
     if media.is_segment or media.from_first_frame:  # Ego4D's boxes are the benchmark's, whatever they hold
         return []
-    unconfirmed = {person: _sampled_frames(boxes, person) for person in boxes.people if person in people}
+    unconfirmed = {name: _sampled_frames(times) for name, times in times_by_person(boxes).items() if name in people}
     faceless, refuted = Counter[str](), Counter[str]()  # boxes with no face, and those that more speaks against
     # Frames are chosen as they are decoded, so a person whose first box holds a face costs one picture.
     frames = (f for f in sorted(set().union(*unconfirmed.values())) if any(f in own for own in unconfirmed.values()))
-    for frame, stored, *_ in timed_pictures_at(media, frames) if unconfirmed else ():
+    for frame, stored, *_ in timed_pictures_at(media, frames):
         if _is_blank(stored):
             continue
         picture = stretched(stored, stretch_of(media))
@@ -41,7 +41,10 @@ def check_face_boxes(media: Media, boxes: Boxes, people: Collection[str], runtim
         in_view = {person: boxes.at(person, np.array([frame]))[0] * scale for person in boxes.people}
         for person in [person for person, own in unconfirmed.items() if frame in own]:
             if in_view[person][2:].max() >= _SMALLEST_JUDGED_PX and (face := Face.take(picture, in_view[person])):
-                if _holds_a_face(face, runtime):
+                from egocache.pipeline.backbones.mtcnn import LandmarkFinder  # slow to import, and often not needed
+
+                _, (confidence,) = LandmarkFinder(runtime)([face])
+                if confidence >= _PERHAPS_A_FACE:
                     del unconfirmed[person]
                 else:
                     faceless[person] += 1
@@ -56,17 +59,9 @@ def check_face_boxes(media: Media, boxes: Boxes, people: Collection[str], runtim
     return [f"no face could be seen in the boxes of {some(doubtful)}. Check them in a report"] if doubtful else []
 
 
-def _sampled_frames(boxes: Boxes, person: str) -> set[int]:
-    times_ms = boxes.time_ms[boxes.person == boxes.people.index(person)]
+def _sampled_frames(times_ms: Array) -> set[int]:
     chosen_ms = times_ms[np.linspace(0, len(times_ms) - 1, _SAMPLED_BOXES, dtype=int)]
     return {max(round(time_ms * GRID_HZ / 1000), 0) for time_ms in chosen_ms.tolist()}
-
-
-def _holds_a_face(face: Face, runtime: Runtime) -> bool:
-    from egocache.pipeline.backbones.mtcnn import LandmarkFinder  # slow to import, and often not needed
-
-    _, confidence = LandmarkFinder(runtime)([face])
-    return bool(confidence[0] >= _PERHAPS_A_FACE)
 
 
 def _is_refuted(face: Face, picture: Array, all_boxes: Array, runtime: Runtime) -> bool:

@@ -1,7 +1,7 @@
 """Faces anywhere in a picture, with MTCNN (Zhang et al., 2016), on few and small pictures for speed."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 
 import numpy as np
@@ -31,7 +31,8 @@ class FaceFinder:
     def scan(self, media: Media, stride: int) -> Iterator[tuple[TimedPicture, Array]]:
         """Each sampled picture with its faces [n, 5]: x, y, width and height in that picture, and confidence."""
         stretch = stretch_of(media)
-        for batch in prefetched(self._batches(media, stride)):
+        alike = groupby(sample_pictures(media, stride, self._scale_for), lambda sample: sample.picture.shape)
+        for batch in prefetched(batch for _, samples in alike for batch in batched(samples, _CHUNK_PICTURES)):
             distinct = {id(sample.picture): sample.picture for sample in batch}  # slow video repeats its pictures
             found = dict(zip(distinct, self._find([stretched(p, stretch) for p in distinct.values()]), strict=True))
             yield from ((sample, found[id(sample.picture)] / np.r_[stretch, 1]) for sample in batch)
@@ -62,28 +63,20 @@ class FaceFinder:
             "column `rotate` of clips.csv"
         )
 
-    def _batches(self, media: Media, stride: int) -> Generator[list[TimedPicture], None, None]:
-        samples = sample_pictures(media, stride, self._scale_for)
-        for _, alike in groupby(samples, lambda sample: sample.picture.shape):
-            yield from batched(alike, _CHUNK_PICTURES)
-
     def _scale_for(self, shorter_side_px: int) -> float:
         return min(SMALLEST_FACE_PX / (self._min_size_px or shorter_side_px * _DEFAULT_SHARE), 1)
 
     def _find(self, pictures: list[Picture]) -> list[Array]:
-        faces = [np.zeros((0, 5))] * len(pictures)
         if min(pictures[0].shape[:2]) <= SMALLEST_FACE_PX:  # MTCNN raises on these
-            return faces
-        detections: list[tuple[Array | None, Array]] = []
+            return [np.zeros((0, 5))] * len(pictures)
+        faces = []
 
         def detect(batch: slice) -> None:
             with self._runtime.inference():
-                detections.extend(zip(*self._mtcnn.detect(np.stack(pictures[batch])), strict=True))
+                for corners, confidence in zip(*self._mtcnn.detect(np.stack(pictures[batch])), strict=True):
+                    rows = np.zeros((0, 5)) if corners is None else np.c_[corners, confidence].astype(np.float64)
+                    rows[:, 2:4] -= rows[:, :2]
+                    faces.append(rows[rows[:, 2:4].min(axis=1) >= 1])
 
         self._runtime.in_batches(len(pictures), detect)
-        for index, (corners, confidence) in enumerate(detections):
-            if corners is not None:
-                rows = np.column_stack([corners, confidence]).astype(np.float64)
-                rows[:, 2:4] -= rows[:, :2]
-                faces[index] = rows[rows[:, 2:4].min(axis=1) >= 1]
         return faces

@@ -1,4 +1,4 @@
-"""When there is speech, and where its voice changes. Everything is counted in the steps of the `voice` stage."""
+"""How speech sounds, when there is some, and where its voice changes, in the steps of the `voice` stage."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,9 +6,11 @@ from typing import Self
 
 import numpy as np
 import numpy.typing as npt
+from scipy.fft import dct
 from scipy.signal import find_peaks
 
 from egocache.cache_schema.entry import Entry
+from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform
 from egocache.support.arrays import Array
 
 Flags = npt.NDArray[np.bool_]
@@ -24,6 +26,24 @@ _COMPARED_S = 2.5  # of speech on each side of a possible change
 _FEWEST_COMPARED_S = 0.4
 _CHANGE = 5.0  # the gain in log likelihood per feature that marks a new voice
 _SNAP_S = 0.25  # a change moves to the quietest step this near
+
+_BANDS = 32
+_MEL_RANGE_HZ = 100, 7000
+_VOICE_HZ = 250, 4000  # wind and handling noise lie mostly below
+_FLOOR = 1e-10
+
+
+def level_and_cepstrum(waveform: Waveform, step_samples: int, coefficients: int) -> tuple[Array, Array]:
+    """Decibels of full scale [step], and mel cepstra [step, coefficient] without coefficient 0."""
+    steps = np.pad(waveform, (0, -len(waveform) % step_samples)).reshape(-1, step_samples)
+    window = np.hanning(step_samples)
+    power = 2 * np.abs(np.fft.rfft(steps * window)) ** 2 / (step_samples * (window**2).sum())
+    hz = np.fft.rfftfreq(step_samples, 1 / SAMPLE_RATE_HZ)
+    level_db = 10 * np.log10(power[:, (hz >= _VOICE_HZ[0]) & (hz <= _VOICE_HZ[1])].sum(axis=1) + _FLOOR)
+    mel, (lowest, highest) = np.log1p(hz / 700), np.log1p(np.array(_MEL_RANGE_HZ) / 700)
+    edges, spacing = np.linspace(lowest, highest, _BANDS + 2, retstep=True)
+    triangles = (1 - np.abs(mel[:, None] - edges[1:-1]) / spacing).clip(min=0)
+    return level_db, dct(np.log(power @ triangles + _FLOOR), norm="ortho")[:, 1 : coefficients + 1]
 
 
 @dataclass(frozen=True)

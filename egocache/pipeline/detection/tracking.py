@@ -4,7 +4,6 @@ Places move with the camera, so a track outlasts a swing or a short occlusion. W
 person in two tracks does less harm than two people in one.
 """
 
-from array import array
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -36,19 +35,11 @@ _SURE = 0.97  # the confidence that a tenth of its sightings must reach
 @dataclass
 class _Track:
     look: Array  # a running mean of `_look`
-    frame: int = 0
-    size: float = 0.0  # this and `centre` are in units of the picture's width
-    centre: Array = field(default_factory=lambda: np.zeros(2))
-    camera_shift: Array = field(default_factory=lambda: np.zeros(2))  # since the last sighting
-    rows: "array[float]" = field(default_factory=lambda: array("f"))
-
-    @property
-    def sightings(self) -> Array:
-        return np.frombuffer(self.rows, np.float32).reshape(-1, 6)
-
-    @property
-    def is_credible(self) -> bool:
-        return len(self.sightings) >= _FEWEST_SIGHTINGS and np.quantile(self.sightings[:, 5], 0.9) >= _SURE
+    frame: int = 0  # of the last sighting
+    size: float = 0.0  # this and the next two are in units of the picture's width
+    centre: Array | float = 0.0
+    camera_shift: Array | float = 0.0  # since the last sighting
+    sightings: list[Array] = field(default_factory=list)
 
 
 class Tracker:
@@ -67,7 +58,7 @@ class Tracker:
         self._close(sample.frame if is_new_part else sample.frame - self._max_unseen_s * GRID_HZ)
         shift = self._camera_shift(sample.picture)
         for track in self._open:
-            track.camera_shift += shift
+            track.camera_shift = track.camera_shift + shift
         width_px = sample.picture.shape[1]
         centres, sizes = (faces[:, :2] + faces[:, 2:4] / 2) / width_px, faces[:, 2:4].max(axis=1) / width_px
         looks = [_look(sample.picture, face[:4]) for face in faces]
@@ -81,9 +72,8 @@ class Tracker:
             if index not in continued:
                 self._open.append(track)
             track.look = _unit(track.look + looks[index])
-            track.frame, track.centre, track.size = sample.frame, centres[index], sizes[index]
-            track.camera_shift[:] = 0
-            track.rows.extend([sample.frame, *face[:4] / sample.scale, face[4]])
+            track.frame, track.centre, track.size, track.camera_shift = sample.frame, centres[index], sizes[index], 0
+            track.sightings.append(np.array([sample.frame, *face[:4] / sample.scale, face[4]], np.float32))
 
     def finish(self) -> list[Array]:
         """Each track's sightings [n, 6]: frame, box in the file's pixels, confidence. By first frame, then x."""
@@ -91,7 +81,8 @@ class Tracker:
         return sorted(self._closed, key=lambda sightings: tuple(sightings[0, :2]))
 
     def _close(self, before_frame: float) -> None:
-        self._closed += [track.sightings for track in self._open if track.frame < before_frame and track.is_credible]
+        ended = (np.array(track.sightings) for track in self._open if track.frame < before_frame)
+        self._closed += [own for own in ended if len(own) >= _FEWEST_SIGHTINGS and np.quantile(own[:, 5], 0.9) >= _SURE]
         self._open = [track for track in self._open if track.frame >= before_frame]
 
     def _camera_shift(self, picture: Picture) -> Array:

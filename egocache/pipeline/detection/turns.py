@@ -1,15 +1,19 @@
 """Who speaks when: a face whose mouth moves with the sound, else the wearer if it is loud, else someone unseen."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from egocache.cache_schema.annotations import Span
-from egocache.pipeline.detection.evidence import CONVINCING, Evidence, LipMotion
+from egocache.cache_schema.annotations import Boxes, Span
+from egocache.pipeline.detection.lips import CONVINCING, Evidence, LipMotion
 from egocache.pipeline.detection.speech import LONGEST_STEPS, STEP_MS, Flags, Voice, runs_of, steps_in
+from egocache.pipeline.faces import times_by_person
 from egocache.support.arrays import Array
+
+SpokenSteps = list[tuple[str, range]]  # speakers, and steps in which they speak
 
 UNSEEN = "unseen"
 
@@ -83,12 +87,12 @@ def mark_wearer(turns: list[Turn], voice: Voice, wearer: str, margin_db: float) 
 
 def join(turns: list[Turn], max_pause_s: float) -> list[Turn]:
     """One turn for each speaker's unbroken speech. Unseen people share a name, so there a new voice is a new turn."""
-    joined: list[Turn] = []
-    for turn in turns:
-        last = joined[-1] if joined else None
-        is_same = last and last.speaker == turn.speaker and (turn.speaker != UNSEEN or last.voice == turn.voice)
-        is_close = last and turn.steps.start - last.steps.stop <= steps_in(max_pause_s)
-        if last and is_same and is_close and turn.steps.stop - last.steps.start <= LONGEST_STEPS:
+    joined = turns[:1]
+    for turn in turns[1:]:
+        last = joined[-1]
+        is_same = last.speaker == turn.speaker and (turn.speaker != UNSEEN or last.voice == turn.voice)
+        is_close = turn.steps.start - last.steps.stop <= steps_in(max_pause_s)
+        if is_same and is_close and turn.steps.stop - last.steps.start <= LONGEST_STEPS:
             joined[-1] = last._replace(steps=range(last.steps.start, turn.steps.stop))
         else:
             joined.append(turn)
@@ -115,3 +119,38 @@ def spans_of(turns: Sequence[Turn]) -> list[Span]:
         Span(turn.speaker, max(turn.steps.start - 1, earlier_end) * STEP_MS, turn.steps.stop * STEP_MS)
         for turn, earlier_end in zip(turns, ends, strict=False)
     ]
+
+
+def speech_of(spans: Sequence[Span], voice: Voice) -> SpokenSteps:
+    """The parts of these utterances for which the clip has sound, long ones in pieces."""
+    pieces = []
+    for span in spans:
+        steps = range(span.start_ms // STEP_MS, min(span.end_ms // STEP_MS, len(voice.level_db)))
+        pieces += [(span.speaker, steps[start:][:LONGEST_STEPS]) for start in range(0, len(steps), LONGEST_STEPS)]
+    return [(speaker, steps) for speaker, steps in pieces if len(steps) > 1]
+
+
+def name_faces(
+    boxes: Boxes, speech: SpokenSteps, voice: Voice, lips: Mapping[str, LipMotion], taken: set[str]
+) -> dict[str, str]:
+    """Names each face after its given speaker, or else with a name that is not `taken`. A speaker has one at a time."""
+    evidence = Evidence(voice, lips, [steps for _, steps in speech])
+    support: dict[tuple[str, str], float] = defaultdict(float)
+    for speaker, steps in speech:
+        for face, scores in evidence.during(steps).items():
+            support[face, speaker] += scores.sum()
+
+    times_ms = times_by_person(boxes)
+    faces_of: dict[str, list[str]] = defaultdict(list)
+    names = {}
+    for (face, speaker), total in sorted(support.items(), key=lambda item: -item[1]):
+        first_ms, last_ms = times_ms[face][[0, -1]]
+        is_free = all(last_ms < times_ms[other][0] or times_ms[other][-1] < first_ms for other in faces_of[speaker])
+        if total >= CONVINCING and face not in names and is_free:
+            names[face] = speaker
+            faces_of[speaker].append(face)
+    for face in set(boxes.people) - names.keys():
+        names[face] = face
+        while names[face] in taken:
+            names[face] = f"other-{names[face]}"
+    return names

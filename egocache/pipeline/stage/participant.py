@@ -9,6 +9,7 @@ from pydantic import Field
 
 from egocache.cache_schema.annotations import Boxes
 from egocache.cache_schema.timing import GRID_HZ, frames_of
+from egocache.pipeline.faces import times_by_person
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.face import FaceSettings, FaceStage, Frames, Sightings
 from egocache.support.errors import InputError
@@ -54,13 +55,14 @@ class ParticipantStage(FaceStage):
         window_ms = round(self.settings.context_s * 1000)
         windows = (frames_of(min(span.start_ms, span.end_ms - window_ms), span.end_ms) for span in clip.spans)
         covered = _sampled(windows, stride)
-        extents = [_extents(boxes) for boxes in sources]
+        times_ms = [times_by_person(boxes) for boxes in sources]
 
         found = {}
-        for person in sorted(set(spoken).union(*extents)):
+        for person in sorted(set(spoken).union(*times_ms)):
             speaking = _sampled(spoken.get(person, ()), stride)
             # Only where the person can have a box, or many short tracks in a long video would take quadratic time.
-            possible = [covered[slice(*covered.searchsorted(own[person]))] for own in extents if person in own]
+            extents = [own[person][[0, -1]] * GRID_HZ // 1000 + (-1, 2) for own in times_ms if person in own]
+            possible = [covered[slice(*covered.searchsorted(extent))] for extent in extents]
             frames = np.unique(np.concatenate([speaking, *possible]))
             candidates = np.stack([self.boxes_at(clip, boxes, person, frames) for boxes in sources])
             source = np.isnan(candidates[..., 0]).argmin(axis=0)
@@ -78,10 +80,3 @@ def _sampled(stretches: Iterable[range], stride: int) -> Frames:
         pieces.append(np.arange(start + -start % stride, stretch.stop, stride))
         done = max(done, stretch.stop)
     return np.concatenate(pieces)
-
-
-def _extents(boxes: Boxes) -> dict[str, tuple[int, int]]:
-    """For each person, a start and a stop frame that leave out none of their boxes."""
-    edges = boxes.person.searchsorted(np.arange(len(boxes.people) + 1))
-    first, last = (boxes.time_ms[rows] * GRID_HZ // 1000 for rows in (edges[:-1], edges[1:] - 1))
-    return {person: (start - 1, end + 2) for person, start, end in zip(boxes.people, first, last, strict=True)}

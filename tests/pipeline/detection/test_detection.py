@@ -20,7 +20,7 @@ from egocache.cache_schema.catalog import read_boxes
 from egocache.cache_schema.clip import Media
 from egocache.pipeline.backbones.vad import VoiceDetector
 from egocache.pipeline.builtin.landmarks import Landmarks
-from egocache.pipeline.detection.evidence import LipMotion
+from egocache.pipeline.detection.lips import LipMotion
 from egocache.pipeline.detection.speech import STEP_S, Voice
 from egocache.pipeline.detection.tracking import Tracker
 from egocache.pipeline.detection.turns import Turn, find_turns, join, mark_wearer, spans_of, split_long
