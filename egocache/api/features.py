@@ -1,6 +1,5 @@
 """Getting datasets and features into a cache, and out again."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -114,33 +113,25 @@ def parse_request(
     target, settings = str(needed_by or ""), settings or {}
     is_run = (os.sep in target and not is_file_reference(target)) or Path(target, "config.json").exists()
     for_head = {key: value for key, value in settings.items() if "." not in key and target and not is_run}
-    request = Request(
-        stages=[RequestedStage(str(reference)) for reference in ([stages] if isinstance(stages, str) else stages)],
-        settings=by_stage({key: value for key, value in settings.items() if key not in for_head}),
-        marked=[marker for marker, is_asked_for in ((Exact, exact), (FullPrecision, float32)) if is_asked_for],
-        needs_utterances=bool(target),
-        splits=[splits] if isinstance(splits, str) else splits,
-    )
-    if not target:
-        return request
-    from egocache.heads.head import HEADS  # imports torch
-    from egocache.heads.runs.run import Run
-
+    for_stages = by_stage({key: value for key, value in settings.items() if key not in for_head})
+    requested = [RequestedStage(str(reference)) for reference in ([stages] if isinstance(stages, str) else stages)]
+    recipes = []
     if is_run:
-        return dataclasses.replace(request, recipes=Run(target, trust_code).recipes_to_extract())
-    kind = HEADS.find(target).Settings
-    head, roles, fallbacks = kind.parse(for_head, f"head '{target}'"), kind.roles(), kind.fallbacks(for_head)
-    inputs = [
-        RequestedStage(
-            reference,
-            fallback=None if name_of(reference) in request.settings else fallbacks.get(role),  # a setting names it
-            is_optional=roles[role].optional and role not in for_head,
-            is_training_only=roles[role].training_only,
-            context_s=head.view(role).window_s or 0,
-        )
-        for role, reference in head.inputs().items()
-    ]
-    return dataclasses.replace(request, stages=[*request.stages, *inputs])
+        from egocache.heads.runs.run import Run  # imports torch
+
+        recipes = Run(target, trust_code).recipes_to_extract()
+    elif target:
+        from egocache.heads.head import HEADS  # imports torch
+
+        kind = HEADS.find(target).Settings
+        head, roles, fallbacks = kind.parse(for_head, f"head '{target}'"), kind.roles(), kind.fallbacks(for_head)
+        for role, reference in head.inputs().items():
+            fallback = None if name_of(reference) in for_stages else fallbacks.get(role)  # a setting names it too
+            is_optional, window_s = roles[role].optional and role not in for_head, head.view(role).window_s or 0
+            requested.append(RequestedStage(reference, fallback, is_optional, roles[role].training_only, window_s))
+    marked = [marker for marker, is_asked_for in ((Exact, exact), (FullPrecision, float32)) if is_asked_for]
+    splits = [splits] if isinstance(splits, str) else splits
+    return Request(requested, recipes, for_stages, marked, needs_utterances=bool(target), splits=splits)
 
 
 def export(

@@ -1,5 +1,6 @@
 """Applying a run to a video."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,4 +35,5 @@ def predict(
     from egocache.heads.runs.run import Run
     from egocache.prediction import predict
 
+    out, render, cache = (os.fspath(place or "") for place in (out, render, cache))
     return predict(Run(run, trust_code), Path(video).expanduser(), out, render, settings or {}, cache, device, rotate)

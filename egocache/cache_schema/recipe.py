@@ -156,11 +156,12 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     def has_settings(self, wanted: Mapping[str, object]) -> bool:
         """Whether it has these values, given as text. `STAGE.KEY` names a setting of an upstream stage."""
-        known = {
-            f"{r.stage}.{key}": value for r in self.lineage for key, value in (r.locations | r.all_settings).items()
+        spellings = {
+            f"{recipe.stage}.{key}": (as_text(value), f"{value:g}" if isinstance(value, float) else str(value))
+            for recipe in self.lineage
+            for key, value in (recipe.locations | recipe.all_settings).items()
         }
-        names = {key if "." in key else f"{self.stage}.{key}": text for key, text in wanted.items()}
-        return all(name in known and text in _spellings(known[name]) for name, text in names.items())
+        return all(text in spellings.get(k if "." in k else f"{self.stage}.{k}", ()) for k, text in wanted.items())
 
     def changes_from(self, other: "Recipe") -> list[str]:
         """How this differs from another recipe of its stage, in words."""
@@ -200,10 +201,6 @@ def _undeclared_traits(stage: str | None, settings: Mapping[str, Any]) -> Traits
         reduced_precision=settings.get("precision") == "auto",
         **by_stage.get(stage, {}),
     )
-
-
-def _spellings(value: object) -> set[str]:
-    return {as_text(value), f"{value:g}" if isinstance(value, float) else str(value)}
 
 
 def in_order(recipes: Iterable[Recipe]) -> list[Recipe]:

@@ -1,7 +1,5 @@
 """A run applied to one video: who spoke when, and whether to the wearer."""
 
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -29,10 +27,8 @@ from egocache.reporting.pictures import FaceRecipes
 from egocache.support.digests import digest_json, remembered_digest
 from egocache.support.errors import EgocacheError, InputError
 from egocache.support.hardware import choose_device
-from egocache.support.settings import as_text, by_stage
+from egocache.support.settings import Values, as_text, by_stage
 from egocache.support.terminal import log
-
-Location = str | os.PathLike[str]
 
 _MOST_DESCRIBED = 20
 
@@ -59,19 +55,9 @@ class Prediction:
 
 
 def predict(
-    run: Run,
-    video: Path,
-    out: Location | None,
-    render: Location | None,
-    settings: Mapping[str, object],
-    cache: Location | None,
-    device: str,
-    rotate: int | None,
+    run: Run, video: Path, out: str, render: str, settings: Values, cache: str, device: str, rotate: int | None
 ) -> Prediction:
-    """Without `cache`, each video gets a cache of its own, so that no training cache is ever changed unasked.
-
-    `settings` are for detection. Features are made by the run's own recipes, from faces cropped as in training.
-    """
+    """See `egocache.predict`. Features are made by the run's own recipes, from faces cropped as in its training."""
     if not (video.is_file() and video.suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES):
         raise InputError(f"{video} is not a video or sound file. Name one, such as an .mp4, .mov or .wav.")
     which_video = f"{video.resolve()} (content {remembered_digest(video)[:8]})"
@@ -110,8 +96,8 @@ def predict(
     return Prediction(str(run.path), str(video), str(store.root), verdicts, list(map(str, files)), warnings)
 
 
-def _own_cache(video: Path, settings: Mapping[str, object]) -> Path:
-    """A private folder for this video and these settings.
+def _own_cache(video: Path, settings: Values) -> Path:
+    """A private folder for this video and these settings, so that no training cache is changed unasked.
 
     A cache keeps its detection settings, so with one for each choice, no result depends on earlier commands.
     """

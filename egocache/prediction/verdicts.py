@@ -34,15 +34,11 @@ class Verdict:
 
 
 class VerdictFiles:
-    """One video's table, JSON and subtitles. Make it before any work, as that refuses files which are in the way.
+    """One video's table, JSON and subtitles. Make it before any work, as that refuses files which are in the way."""
 
-    Args:
-        out: a folder, or the files' name with or without a suffix. None is the current folder.
-        video: it says which video, so that another of the same name cannot replace these results.
-    """
-
-    def __init__(self, out: str | os.PathLike[str] | None, name: str, video: str) -> None:
-        stem = os.fspath(out or ".")
+    def __init__(self, out: str, name: str, video: str) -> None:
+        """`out` is a folder or the files' name. `video` says which one, so that a namesake cannot replace these."""
+        stem = out or "."
         if Path(stem).expanduser().is_dir() or stem.endswith(os.sep):
             stem = f"{stem}{os.sep}{name}"
         elif stem.lower().endswith(_SUFFIXES):

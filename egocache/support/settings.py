@@ -10,6 +10,7 @@ import pydantic
 
 from egocache.support.errors import InputError
 
+Values = Mapping[str, object]  # settings as the user gave them
 StageSettings = Mapping[str, dict[str, object]]  # by stage, and then by key
 
 
@@ -21,7 +22,7 @@ class Settings(pydantic.BaseModel):
     )
 
     @classmethod
-    def parse(cls, values: Mapping[str, object], owner: str) -> Self:
+    def parse(cls, values: Values, owner: str) -> Self:
         for key in values:
             if key not in cls.model_fields:
                 raise InputError(f"{owner} has no setting '{key}'. {suggest(key, cls.model_fields)}")
@@ -56,7 +57,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
     return values
 
 
-def by_stage(values: Mapping[str, object]) -> StageSettings:
+def by_stage(values: Values) -> StageSettings:
     """Settings named `STAGE.KEY`, split at the dot."""
     stages: dict[str, dict[str, object]] = {}
     for name, value in values.items():
@@ -90,7 +91,7 @@ def read_settings(path: Path) -> dict[str, object]:
     return {str(key): value for key, value in values.items()}
 
 
-def as_options(values: Mapping[str, object]) -> list[str]:
+def as_options(values: Values) -> list[str]:
     """The `--set` options that `parse_assignments` turns back into these values."""
     return [word for key, value in values.items() for word in ("--set", f"{key}={as_text(value)}")]
 

@@ -47,11 +47,7 @@ class ExtractReport:
 
 
 def extract(store: Store, request: Request, device: str, cluster: Cluster | None = None) -> ExtractReport:
-    """Compute what the request needs and the cache lacks. Afterwards its recipes are the ones that readers get.
-
-    Clips that lack the boxes or utterances which the recipes read have them detected first. Neither a failed clip nor a
-    stage without its weights stops the others.
-    """
+    """Detect what the clips lack, compute the missing features, and make their recipes the ones that readers get."""
     try:
         with store.workspace() as workspace:
             planner = Planner(store, fresh_catalog(store, workspace), request)

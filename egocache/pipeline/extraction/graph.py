@@ -167,9 +167,7 @@ def build(recipe: Recipe) -> Stage:
     if IMPORTED in recipe.files:
         rate = ("--rate-hz", f"{recipe.rate_hz:.12g}") if recipe.rate_hz else ()
         again = command("import", recipe.locations[IMPORTED], "--stage", recipe.stage, *rate)
-        raise InputError(
-            f"{recipe.name} was imported, and cannot be computed. Bring its file up to date, then: {again}"
-        )
+        raise InputError(f"{recipe.name} was imported, and cannot be computed. Update its file, then run: {again}")
     kind = STAGES.find(reference_of(recipe))
     stage = kind(kind.Settings.parse(values_of(recipe), f"stage '{recipe.stage}'"))
     rebuilt = _describe(recipe.stage, recipe.locations.get(CODE), stage, recipe.upstream)

@@ -29,17 +29,12 @@ def check_attributes(name: str, stage: Stage) -> None:
 
 
 def check_file_settings(name: str, locations: Mapping[str, object], declared: Iterable[Path]) -> None:
-    """Each file setting must name one of the stage's `files`.
-
-    Such a setting stays out of the key. Unless its file counts instead, another file would reuse these features.
-    """
+    """A file setting stays out of the key, so `files` must give its file, or another would reuse these features."""
     files = [file.absolute() for file in declared]
     for key, location in locations.items():
         path = Path(str(location)).expanduser().absolute()
-        related = [
-            f for f in files if f.resolve() == path.resolve() or f.is_relative_to(path) or path.is_relative_to(f)
-        ]
-        if location and not (related if path.exists() else files):
+        related = (f.resolve() == path.resolve() or f.is_relative_to(path) or path.is_relative_to(f) for f in files)
+        if location and not (any(related) if path.exists() else files):
             raise InputError(
                 f"Stage '{name}' has '{key}' in `file_settings`, and `files()` does not give {location}. "
                 "Return it there, so that the features are recomputed when it changes."

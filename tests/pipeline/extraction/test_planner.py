@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -187,6 +188,17 @@ def test_a_users_detectors_replace_the_built_in_ones_until_those_are_named(name)
     egocache.extract(stages=["faces"])
     assert found() == (["v.mp4:unseen:500-1500"], set())
     assert egocache.extract(stages=[LOUDNESS]).computed == 1
+
+
+def test_a_lasting_detector_does_not_run_an_edited_module_beside_it(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("lab_side.py").write_text("")
+    Path("one_face.py").write_text(f"import lab_side{ONE_FACE}")
+    egocache.extract(write_random_video(Path("v.mp4"), seed=0), stages=["one_face.py"])
+    del sys.modules["lab_side"]
+    Path("lab_side.py").write_text("raise SystemExit('this must not run unasked')")
+    with pytest.raises(InputError, match="has changed, or is new to you"):
+        egocache.extract(stages=[COLOUR])
 
 
 def test_given_speakers_are_sought_among_the_faces_of_a_users_detector():
