@@ -167,4 +167,6 @@ def import_features(
     """Bring in features computed elsewhere, from an HDF5 file or a folder of `.npy` files, as a stage."""
     from egocache.exchange.importing import import_features
 
-    return import_features(Store(cache_path(cache)), Path(path).expanduser(), stage, rate_hz)
+    opened = open(cache)
+    opened.refuse_changed_files()
+    return import_features(opened.store, Path(path).expanduser(), stage, rate_hz)

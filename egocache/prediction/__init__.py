@@ -20,7 +20,6 @@ from egocache.pipeline.extraction.request import Request
 from egocache.pipeline.sources.folders import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from egocache.pipeline.sources.ingest import ingest
 from egocache.prediction import rendering
-from egocache.prediction.annotator import Annotator
 from egocache.prediction.verdicts import Verdict, VerdictFiles, clock
 from egocache.reporting.clips import Presence, texts_of
 from egocache.reporting.pictures import FaceRecipes
@@ -85,7 +84,7 @@ def predict(
     if rendered:
         pose = FaceRecipes.among(request.recipes).pose
         boxes = read_boxes(store, clip.annotations["faces"])
-        annotator = Annotator(verdicts, boxes, opened.entry(pose, clip_id) if pose else None)
+        annotator = rendering.Annotator(verdicts, boxes, opened.entry(pose, clip_id) if pose else None)
         if rendering.render(clip.media, annotator, rendered):
             files.append(rendered.path)
         else:

@@ -23,8 +23,8 @@ class SpeakerFaces(LipReadingStage):
         return BOX_COLUMNS
 
     def detect(self, clip: ClipData, upstream: Mapping[str, Entry], on_time: OnTime) -> Detection:
-        from egocache.pipeline.detection.naming import name_faces, speech_of
         from egocache.pipeline.detection.speech import Voice
+        from egocache.pipeline.detection.turns import name_faces, speech_of
 
         faces, voice = upstream["faces"], Voice.read(upstream["voice"])
         if not (clip.media and faces.tracks):

@@ -41,7 +41,7 @@ class VoiceActivity(DetectionStage):
         return Detection(["all"], self._steps(clip.media, on_time) if clip.media else [])
 
     def _steps(self, media: Media, on_time: OnTime) -> Iterator[Steps]:
-        from egocache.pipeline.detection.acoustics import level_and_cepstrum
+        from egocache.pipeline.detection.speech import level_and_cepstrum
 
         hear = self._detector.listener()
         for piece, sound in enumerate(whole_sound(media, _PIECE_STEPS * _STEP_SAMPLES)):

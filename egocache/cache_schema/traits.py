@@ -1,1 +1,0 @@
-from egocache.cache_schema.recipe import Role as Role
