@@ -3,7 +3,6 @@
 import mimetypes
 import os
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain, count
 from pathlib import Path
@@ -15,7 +14,7 @@ from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.timing import to_ms
 from egocache.pipeline.sources.annotation_files.elan import TRANSCRIPT_PROPERTY
 from egocache.pipeline.sources.annotation_files.tiers import LABEL_TYPE, UTTERANCE_TYPE
-from egocache.pipeline.sources.cells import transcript_check
+from egocache.pipeline.sources.spreadsheet import transcript_check
 
 _VOCABULARY = "talking-to-me"
 _LABELS = {"1": "Addressed to the wearer", "0": "Not addressed to the wearer"}
@@ -46,8 +45,7 @@ def elan_document(clip: Clip, utterances: Sequence[Utterance], transcripts: Mapp
 
 def _empty_document() -> Eaf:
     document = Eaf(author="")
-    document.remove_tier("default")
-    document.remove_linguistic_type("default-lt")
+    document.tiers, document.linguistic_types = {}, {}  # without pympi's default ones
     document.header = {"MEDIA_FILE": "", "TIME_UNITS": "milliseconds"}
     document.add_language("und")
     document.add_controlled_vocabulary(_VOCABULARY)
@@ -61,36 +59,29 @@ def _empty_document() -> Eaf:
 
 def _link_media(document: Eaf, clip: Clip, first_speech_ms: int, folder: Path) -> int:
     """Returns the time in the video at which ELAN's clock starts. It cannot start before a linked file does."""
-    if not clip.media:
-        return 0
-    sound = clip.media.sound
+    sound = clip.media and clip.media.sound
     origin_ms = max(0, min(-to_ms(sound.offset_s), first_speech_ms)) if sound else 0
     for media in filter(None, (clip.media, sound)):
         path = Path(media.path)
-        relative = Path(os.path.relpath(path, folder.resolve())).as_posix()
+        relative = os.path.relpath(path, folder.resolve())
+        relative = relative if relative.startswith("../") else f"./{relative}"
         start_ms = max(0, origin_ms + to_ms(media.offset_s))
         mime_type = "audio/x-wav" if path.suffix.lower() == ".wav" else mimetypes.guess_type(path)[0] or "video/*"
-        document.add_linked_file(
-            f"file://{path}", relative if relative.startswith("../") else f"./{relative}", mime_type, start_ms or None
-        )
+        document.add_linked_file(f"file://{path}", relative, mime_type, start_ms or None)
     return origin_ms
 
 
 def _tiers(clip: Clip, utterances: Sequence[Utterance]) -> dict[str, tuple[str, list[Utterance]]]:
     """Each tier's speaker and utterances, by name. A tier allows no overlap, so a speaker may need a second one."""
-    layers: dict[str, list[list[Utterance]]] = defaultdict(lambda: [[]])
-    if clip.wearer:
-        layers[clip.wearer] = [[]]  # even if empty, so that utterances can be moved to it
+    # The wearer has one even if it is empty, so that utterances can be moved to it.
+    tiers: dict[str, tuple[str, list[Utterance]]] = {clip.wearer: (clip.wearer, [])} if clip.wearer else {}
+    speakers = {clip.wearer, *(utterance.span.speaker for utterance in utterances)}
     for utterance in sorted(utterances, key=lambda utterance: utterance.span):
-        own = layers[utterance.span.speaker]
-        free = [layer for layer in own if not layer or layer[-1].span.end_ms <= utterance.span.start_ms]
-        if free:
-            free[0].append(utterance)
-        else:
-            own.append([utterance])
-
-    tiers: dict[str, tuple[str, list[Utterance]]] = {}
-    for speaker, own in layers.items():
-        further_names = (name for number in count(2) if (name := f"{speaker} ({number})") not in layers)
-        tiers |= {name: (speaker, layer) for layer, name in zip(own, chain([speaker], further_names), strict=False)}
+        speaker, start_ms, _ = utterance.span
+        further_names = (name for number in count(2) if (name := f"{speaker} ({number})") not in speakers)
+        for name in chain([speaker], further_names):
+            _, own = tiers.setdefault(name, (speaker, []))
+            if not own or own[-1].span.end_ms <= start_ms:
+                own.append(utterance)
+                break
     return tiers

@@ -4,17 +4,17 @@ Times and boxes read back to the same digests, so no feature is computed twice.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from egocache.cache_schema.annotations import Facet, Span
+from egocache.cache_schema.annotations import Boxes, Facet, Span
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.catalog import read_boxes
 from egocache.cache_schema.clip import Clip
 from egocache.exchange.elan import elan_document
 from egocache.pipeline.sources.base import NOTICE_FILE
-from egocache.pipeline.sources.cells import transcript_check
+from egocache.pipeline.sources.spreadsheet import transcript_check
 from egocache.pipeline.sources.tables import TABLE_SUFFIXES, TABLES
 from egocache.support.digests import digest_json
 from egocache.support.errors import InputError
@@ -27,7 +27,6 @@ _ENCODING = "utf-8-sig"  # without the mark, Excel takes the text for a local en
 _UTTERANCE_HEADER = ("clip", "speaker", "start", "end", "label", "text", "transcript", "transcript_check")
 _BOX_HEADER = ("clip", "person", "time", "x", "y", "width", "height", "kind")
 _KINDS: dict[Facet, str] = {"faces": "face", "bodies": "body"}
-
 Row = Sequence[object]
 
 
@@ -43,65 +42,55 @@ class TablesExport:
 
     def describe(self) -> str:
         labels = "the `label@` tiers of the .eaf files" if self.elan_files else "`label` in utterances.csv"
-        return "\n".join(
-            [
-                f"Wrote {self.clips:,} clips, {self.utterances:,} utterances and {self.boxes:,} boxes to {self.path}.",
-                *(f"Left out {some(clips)}: {reason}." for reason, clips in self.left_out.items()),
-                f"Fill in {labels} (1: to the wearer, 0: not) and `split` in clips.csv, then run: "
-                + command("ingest", self.path, "--cache", self.cache),
-            ]
-        )
+        lines = [f"Wrote {self.clips:,} clips, {self.utterances:,} utterances and {self.boxes:,} boxes to {self.path}."]
+        lines += [f"Left out {some(clips)}: {reason}." for reason, clips in self.left_out.items()]
+        advice = f"Fill in {labels} (1: to the wearer, 0: not) and `split` in clips.csv, then run: "
+        return "\n".join([*lines, advice + command("ingest", self.path, "--cache", self.cache)])
 
 
 def export_tables(cache: Cache, out: Path, elan: bool = False) -> TablesExport:
     """Writes clips.csv, boxes.csv, and either utterances.csv or an ELAN document for each clip."""
     if not out.is_dir() and (out.exists() or out.suffix.lower() in (*TABLE_SUFFIXES, ".eaf")):
-        raise InputError(
-            f"{out} names a file. Name a folder for the tables (with --elan, for ELAN's files), or a file ending in "
-            ".h5 for features."
-        )
+        raise InputError(f"{out} names a file. Name a folder for tables or --elan, or a .h5 file for features.")
     clips, left_out = _exportable(cache)
-    documents = _document_names(clips) if elan else {}
-    names = list(documents.values()) or ["utterances.csv"]
+    utterances = {clip.id: cache.catalog.utterances[clip.id] for clip in clips}
+    documents = {clip.id: _document_name(clip.id) for clip in clips if elan}
+    names = [*documents.values(), "clips.csv"] if elan else ["utterances.csv", "clips.csv"]
     # Without boxes.csv, faces that have not been sought yet are still left to detection.
     if not all(map(_awaits_faces_only, clips)):
         names.append("boxes.csv")
     if cache.catalog.notices:
         names.append(NOTICE_FILE)
-    outputs = _outputs(cache, out, [*names, "clips.csv"])
+    outputs = _outputs(out, names, purpose=f"annotations from {cache.store.root.resolve()}")
 
+    transcripts = {clip.id: _transcripts(cache, clip) for clip in clips}
     if elan:
         for clip in clips:
-            document = elan_document(clip, cache.catalog.utterances[clip.id], _transcripts(cache, clip), out)
-            outputs[documents[clip.id]].write(document)
+            outputs[documents[clip.id]].write(elan_document(clip, utterances[clip.id], transcripts[clip.id], out))
     else:
-        rows = (row for clip in clips for row in _utterance_rows(cache, clip))
-        outputs["utterances.csv"].write(csv_bytes(_UTTERANCE_HEADER, rows, _ENCODING))
-    box_counts: list[int] = []
+        outputs["utterances.csv"].write(csv_bytes(_UTTERANCE_HEADER, _utterance_rows(cache, transcripts), _ENCODING))
+    boxes = {(c.id, kind): read_boxes(cache.store, c.annotations[f]) for c in clips for f, kind in _KINDS.items()}
     if "boxes.csv" in outputs:
-        outputs["boxes.csv"].write(csv_bytes(_BOX_HEADER, _box_rows(cache, clips, box_counts), _ENCODING))
+        outputs["boxes.csv"].write(csv_bytes(_BOX_HEADER, _box_rows(boxes), _ENCODING))
     if NOTICE_FILE in outputs:
         outputs[NOTICE_FILE].write(" ".join(cache.catalog.notices).encode())
     # Last, so that an export that was interrupted cannot be ingested.
-    outputs["clips.csv"].write(_clip_table([_clip_cells(clip, documents.get(clip.id, "")) for clip in clips]))
-    utterance_count = sum(len(cache.catalog.utterances[clip.id]) for clip in clips)
-    root = str(cache.store.root)
-    return TablesExport(str(out), root, len(clips), utterance_count, sum(box_counts), left_out, len(documents))
+    cells = [_clip_cells(c, documents.get(c.id), len(transcripts[c.id]) == len(utterances[c.id])) for c in clips]
+    header = [name for name in cells[0] if name not in TABLES["clips"].seldom_used or any(row[name] for row in cells)]
+    outputs["clips.csv"].write(csv_bytes(header, ([row[name] or "" for name in header] for row in cells), _ENCODING))
+    counts = len(clips), sum(map(len, utterances.values())), sum(map(len, boxes.values()))
+    return TablesExport(str(out), str(cache.store.root), *counts, left_out, len(documents))
 
 
-def _outputs(cache: Cache, out: Path, names: list[str]) -> dict[str, Output]:
+def _outputs(out: Path, names: list[str], purpose: str) -> dict[str, Output]:
     """Refuses a folder in which the export would replace someone's tables, or be ingested together with them."""
-    purpose = f"annotations from {cache.store.root.resolve()}"
     for file in sorted(out.glob("*")):
         if file.stem.lower() in TABLES and file.suffix.lower() in TABLE_SUFFIXES and file.name not in names:
             raise InputError(f"{out} already has {file.name}, which may hold labels. Name another folder.")
-    outputs = {}
-    for name in names:
-        try:
-            outputs[name] = Output(out / name, purpose, "the export")
-        except InputError as error:
-            raise InputError(f"{error} It may hold labels." if (out / name).is_file() else str(error)) from None
-    return outputs
+    try:
+        return {name: Output(out / name, purpose, "the export") for name in names}
+    except InputError as error:
+        raise InputError(f"{error} The folder may hold labels." if out.is_dir() else str(error)) from None
 
 
 def _exportable(cache: Cache) -> tuple[list[Clip], dict[str, list[str]]]:
@@ -119,8 +108,8 @@ def _exportable(cache: Cache) -> tuple[list[Clip], dict[str, list[str]]]:
         else:
             clips.append(clip)
     if not clips:
-        causes = [f"{some(ids)}: {reason}." for reason, ids in left_out.items()]
-        raise InputError(" ".join([f"{cache.store.root} has nothing to export.", *causes]))
+        causes = "".join(f" {some(ids)}: {reason}." for reason, ids in left_out.items())
+        raise InputError(f"{cache.store.root} has nothing to export.{causes}")
     return clips, left_out
 
 
@@ -135,36 +124,27 @@ def _detection_command(cache: Cache, clip: Clip) -> str:
     return cache.extract_command(current[:1] or [default])
 
 
-def _document_names(clips: Sequence[Clip]) -> dict[str, str]:
-    """By clip. An id that is not safe as a file name on every system gets a digest, which keeps names apart."""
-    names = {}
-    for clip in clips:
-        stem = re.sub(r"[^\w.~-]|^[.~-]", "_", clip.id)[:50]
-        names[clip.id] = f"{stem}.eaf" if stem == clip.id else f"{stem}~{digest_json(clip.id)[:8]}.eaf"
-    return names
+def _document_name(clip: str) -> str:
+    """An id that is not safe as a file name on every system gets a digest, which keeps names apart."""
+    stem = re.sub(r"[^\w.~-]|^[.~-]", "_", clip)[:50]
+    return f"{stem}.eaf" if stem == clip else f"{stem}~{digest_json(clip)[:8]}.eaf"
 
 
-def _clip_cells(clip: Clip, document: str) -> dict[str, object]:
+def _clip_cells(clip: Clip, document: str | None, has_only_whispers_words: bool) -> dict[str, object]:
     media, sound = clip.media, clip.media and clip.media.sound
-    is_in_no_split = media and clip.source == media.path and not clip.split  # a plain video
     return {
         "clip": clip.id,
-        "media": media.path if media else "",
-        "split": "train" if is_in_no_split else clip.split,
+        "media": media and media.path,
+        "split": "train" if clip.is_plain_video and not clip.split else clip.split,
         "group": clip.group,
         "wearer": clip.wearer,
         "annotations": document,
-        "rotate": media.rotation_deg if media else 0,
-        "audio": sound.path if sound else "",
-        "audio_offset": -sound.offset_s if sound else 0,
-        "audio_track": " ".join(map(str, media.sound_tracks)) if media else "",
+        "rotate": media and media.rotation_deg,
+        "audio": sound and sound.path,
+        "audio_offset": sound and -sound.offset_s,
+        "audio_track": media and " ".join(map(str, media.sound_tracks)),
+        "prefer_text": int(clip.prefers_text or has_only_whispers_words),  # any text that it gets is a correction
     }
-
-
-def _clip_table(rows: Sequence[dict[str, object]]) -> bytes:
-    """Of the seldom used columns, only those that some clip needs."""
-    header = [name for name in rows[0] if name not in TABLES["clips"].seldom_used or any(row[name] for row in rows)]
-    return csv_bytes(header, ([row[name] or "" for name in header] for row in rows), _ENCODING)
 
 
 def _transcripts(cache: Cache, clip: Clip) -> dict[Span, str]:
@@ -176,19 +156,16 @@ def _transcripts(cache: Cache, clip: Clip) -> dict[Span, str]:
     return {}
 
 
-def _utterance_rows(cache: Cache, clip: Clip) -> Iterator[Row]:
+def _utterance_rows(cache: Cache, transcripts: Mapping[str, Mapping[Span, str]]) -> Iterator[Row]:
     """Whisper's words are kept apart from `text`, where they would be a new input and change keys."""
-    transcripts = _transcripts(cache, clip)
-    for span, text, label in cache.catalog.utterances[clip.id]:
-        words, times_s = transcripts.get(span, ""), (span.start_ms / 1000, span.end_ms / 1000)
-        yield clip.id, span.speaker, *times_s, label, text, words, transcript_check(words)
+    for clip, heard in transcripts.items():
+        for span, text, label in cache.catalog.utterances[clip]:
+            words, times_s = heard.get(span, ""), (span.start_ms / 1000, span.end_ms / 1000)
+            yield clip, span.speaker, *times_s, label, text, words, transcript_check(words)
 
 
-def _box_rows(cache: Cache, clips: Sequence[Clip], counts: list[int]) -> Iterator[Row]:
-    for clip in clips:
-        for facet, kind in _KINDS.items():
-            boxes = read_boxes(cache.store, clip.annotations[facet])
-            counts.append(len(boxes))
-            columns = boxes.person.tolist(), boxes.time_ms.tolist(), boxes.xywh.astype(float).round(2).tolist()
-            for person, time_ms, xywh in zip(*columns, strict=True):
-                yield clip.id, boxes.people[person], time_ms / 1000, *xywh, kind
+def _box_rows(by_clip_and_kind: Mapping[tuple[str, str], Boxes]) -> Iterator[Row]:
+    for (clip, kind), boxes in by_clip_and_kind.items():
+        columns = boxes.person.tolist(), boxes.time_ms.tolist(), boxes.xywh.astype(float).round(2).tolist()
+        for person, time_ms, xywh in zip(*columns, strict=True):
+            yield clip, boxes.people[person], time_ms / 1000, *xywh, kind

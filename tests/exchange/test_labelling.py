@@ -94,7 +94,13 @@ def test_corrected_transcripts_are_kept_and_untouched_ones_change_nothing(datase
         columns = {"values": np.full(count, "-Hi", object), "from_whisper": np.ones(count, bool)}
         return Steps(np.arange(count), times_s, np.ones(count, bool), columns)
 
-    monkeypatch.setattr(Transcript, "listens_to", lambda stage, clip: [])
+    listens_to, unheard = Transcript.listens_to, []
+
+    def note_what_whisper_skips(stage, clip):
+        unheard.extend(text for span, text in clip.texts.items() if span not in listens_to(stage, clip))
+        return []
+
+    monkeypatch.setattr(Transcript, "listens_to", note_what_whisper_skips)
     monkeypatch.setattr(Transcript, "summarise", summarise)
     english = {"transcript.language": "en"}
     assert not egocache.extract(dataset.folder, stages=["transcript"], settings=english).failures
@@ -107,8 +113,9 @@ def test_corrected_transcripts_are_kept_and_untouched_ones_change_nothing(datase
     else:
         edit_rows("out/utterances.csv", lambda rows: (rows[0].update(transcript="High"), rows.reverse()))
     assert egocache.extract("out", stages=["transcript"], settings=english).computed == 1
+    assert set(unheard) == {"High"}  # under the default source, so the correction is the transcript
     export("later", elan)
-    egocache.ingest("later")
+    assert egocache.extract("later", stages=["transcript"], settings=english).computed == 0
     texts = [u.text for utterances in egocache.open().catalog.utterances.values() for u in utterances]
     assert texts == ["High"] + [""] * 8
 

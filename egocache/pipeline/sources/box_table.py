@@ -8,15 +8,16 @@ import numpy as np
 
 from egocache.cache_schema.annotations import MAX_GAP_S, Boxes
 from egocache.cache_schema.clip import Media
-from egocache.pipeline.sources.checks import LATEST_END_S, length_of, past_the_end, surveyed
+from egocache.pipeline.sources.checks import refuse_past_the_end, surveyed
 from egocache.pipeline.sources.spreadsheet import Columns, Sheet
 from egocache.support.arrays import Array, Floats
 from egocache.support.errors import InputError
 
 XYWH = ["x", "y", "width", "height"]
-COLUMNS = Columns(("clip", "person", "time", *XYWH), {"kind": "face"}, numeric=("time", *XYWH), times=("time",))
+COLUMNS = Columns(("clip", "person", "time", *XYWH), {"kind": "face"}, numeric=("time", *XYWH))
 
 _MOST_PIXELS = 100_000
+_BRIDGED_MS = 1000 * MAX_GAP_S + 1  # stages interpolate gaps of up to this length themselves
 _WIDEST_KEYFRAMES_MS = 5000  # boxes that are usually further apart are sightings, and say nothing of the time between
 _FILL_STEP_MS = 250
 
@@ -26,33 +27,26 @@ def read_boxes(
 ) -> dict[tuple[str, str], Boxes]:
     """By clip and kind. `media` and `units` are by clip."""
     rows = sheet.rows
-    sheet.reject(rows["person"] == "", lambda _: "person is empty. Give the person's speaker id.")
+    sheet.reject_cells("person", rows["person"] == "", "Give the person's speaker id.")
     kinds = rows["kind"].map({cell: cell.lower() or "face" for cell in rows["kind"].unique()})
-    sheet.reject(~kinds.isin(["face", "body"]), lambda row: f"kind is {row['kind']!r}. Write face or body.")
-    sheet.reject(
-        (rows[XYWH].abs() > _MOST_PIXELS).any(axis="columns"),
-        lambda _: f"the box has a value beyond {_MOST_PIXELS}. Give x, y, width and height in pixels.",
-    )
+    sheet.reject_cells("kind", ~kinds.isin(["face", "body"]), "Write face or body.")
+    for column in XYWH:
+        sheet.reject_cells(column, rows[column].abs() > _MOST_PIXELS, f"Give it in pixels, up to {_MOST_PIXELS}.")
     rows["kind"], rows["time"] = kinds, sheet.milliseconds("time") / 1000
 
-    is_sized = (rows["width"] > 0) & (rows["height"] > 0)
-    dropped["boxes with no width or height"] += int((~is_sized).sum())
-    sheet.rows = rows = rows[is_sized]
+    sheet.rows = rows[(rows["width"] > 0) & (rows["height"] > 0)]
+    dropped["boxes with no width or height"] += len(rows) - len(sheet.rows)
     key = ["clip", "kind", "person", "time"]
     dropped[f"repeated rows in {sheet.path.name}, merged"] += sheet.merge_repeats(key, "person's box at one time")
 
-    undeclared = rows["clip"].isin([clip for clip, unit in units.items() if not unit])
+    undeclared = (rows["clip"].map(units) == "") & rows.index.isin(sheet.rows.index)
     reach = max((rows["x"] + rows["width"])[undeclared].max(), (rows["y"] + rows["height"])[undeclared].max())
     boxes = {}
     for names, group in sheet.rows.groupby(["clip", "kind"]):
         clip, kind = map(str, names)
-        place, xywh = f"{sheet.path}, clip {clip!r}", group[XYWH].to_numpy()
-        if (last_s := group["time"].max()) > length_of(media[clip]) + LATEST_END_S:
-            raise past_the_end(f"{place}: the box at {last_s} s", media[clip])
-        if units[clip]:
-            xywh = xywh * _pixels_per_unit(units[clip], media[clip], place)
-        else:
-            _check_units(xywh, kind, reach, media[clip], place)
+        place = f"{sheet.path}, clip {clip!r}"
+        refuse_past_the_end([("the box", 0, round(1000 * group["time"].max()))], media[clip], place)
+        xywh = _in_pixels(group[XYWH].to_numpy(), units[clip], kind, reach, media[clip], place)
         boxes[clip, kind] = Boxes.of(group["person"], group["time"], xywh)
 
     for kind in "face", "body":
@@ -65,37 +59,34 @@ def read_boxes(
     return boxes
 
 
-def _picture_px(media: Media | None) -> tuple[int, int] | None:
+def _in_pixels(xywh: Floats, units: str, kind: str, reach: float, media: Media | None, place: str) -> Floats:
+    """Converts the user's units. Without any, refuses boxes that are unlikely to count this picture's pixels.
+
+    No box of the whole table extends beyond `reach`.
+    """
     found = surveyed(media)
-    return found.size_px(media.rotation_deg) if media and found and found.has_picture else None
-
-
-def _pixels_per_unit(units: str, media: Media | None, place: str) -> Floats:
-    if units == "pixels":
-        return np.ones(4)
-    if not (picture_px := _picture_px(media)):
-        raise InputError(f"{place}: boxes in {units} need the picture's size. Give the clip a video that can be read.")
-    whole = {"percent": [100], "shares": [1]}.get(units) or list(map(int, re.findall(r"\d+", units)))
-    return np.tile(np.divide(picture_px, whole), 2)
-
-
-def _check_units(xywh: Floats, kind: str, reach: float, media: Media | None, place: str) -> None:
-    """Refuses boxes that are unlikely to count this picture's pixels. No box of the table extends beyond `reach`."""
-    if not (picture_px := _picture_px(media)):
-        return
+    picture_px = found.size_px(media.rotation_deg) if media and found and found.has_picture else None
+    if units == "pixels" or not (units or picture_px):
+        return xywh
+    if not picture_px:
+        raise InputError(f"{place}: boxes in {units} need the picture's size. Give the clip a readable video.")
+    if units:
+        whole = {"percent": [100], "shares": [1]}.get(units) or list(map(int, re.findall(r"\d+", units)))
+        return xywh * np.tile(np.divide(picture_px, whole), 2)
     # A body may be mostly out of view, but a face that is worth a box is not.
     points = xywh[:, :2] + (xywh[:, 2:] / 2 if kind == "face" else 0)
     outside = (points > picture_px).any(axis=1).mean()
-    is_typed = (xywh == xywh[0].round()).all()  # one fixed box of whole numbers was not converted by a tool
+    # Tools write percentages with fractions. Whole numbers are suspect only in a far larger picture.
+    is_suspect = max(picture_px) >= (1000 if (xywh == xywh.round()).all() else 200)
     if xywh[:, 2:].max() <= 1.5:
         cause, fix = "none is over a pixel or so in size, so they are probably shares of the picture", "`shares`"
-    elif reach <= 110 and max(picture_px) >= 200 and not is_typed:
+    elif reach <= 110 and is_suspect:
         cause, fix = "all lie within about 100 of the corner, so they are probably in percent", "`percent`"
     elif outside > 1 / 3:
         cause = f"{outside:.0%} lie outside it, so they were probably drawn at another resolution or rotation"
         fix = "the size of the picture that they were drawn on, such as `1920x1080`"
     else:
-        return
+        return xywh
     raise InputError(
         f"{place}: the picture is {picture_px[0]}x{picture_px[1]} pixels, and of the {kind} boxes {cause}. In "
         f"clips.csv, add a column `box_units` with {fix}, or with `pixels` if the boxes are right as they are."
@@ -109,25 +100,18 @@ def _median(gaps_ms: Array) -> int:
 
 def _between_keyframes(boxes: Boxes, tables_spacing_ms: int) -> Boxes:
     """Where boxes are usually further apart than stages interpolate, adds boxes in the gaps of the usual length."""
-    longest_bridged_ms = 1000 * MAX_GAP_S + 1
-    parts = []
+    tracks = []
     for index, person in enumerate(boxes.people):
-        is_own = boxes.person == index
-        times_ms, xywh = boxes.time_ms[is_own], boxes.xywh[is_own]
+        times_ms, xywh = boxes.time_ms[boxes.person == index], boxes.xywh[boxes.person == index]
         gaps_ms = np.diff(times_ms)
         # A track has a spacing of its own if it is dense or regular. A few scattered boxes are judged by the table.
         own_ms = _median(gaps_ms)
         is_regular = (np.abs(gaps_ms - own_ms) <= own_ms / 10).sum() >= max(3, len(gaps_ms) * 2 / 3)
-        is_dense = len(gaps_ms) >= 3 and own_ms <= longest_bridged_ms
-        spacing_ms = own_ms if is_regular or is_dense else tables_spacing_ms
-        if longest_bridged_ms < spacing_ms <= _WIDEST_KEYFRAMES_MS:
+        spacing_ms = own_ms if is_regular or (len(gaps_ms) >= 3 and own_ms <= _BRIDGED_MS) else tables_spacing_ms
+        if _BRIDGED_MS < spacing_ms <= _WIDEST_KEYFRAMES_MS:
             # A gap of twice the spacing is a keyframe at which the person was not seen.
-            for gap in np.flatnonzero((gaps_ms > longest_bridged_ms) & (gaps_ms < 1.9 * spacing_ms)):
-                new_ms = np.arange(times_ms[gap] + _FILL_STEP_MS, times_ms[gap + 1], _FILL_STEP_MS)
-                share = (new_ms[:, None] - times_ms[gap]) / gaps_ms[gap]
-                parts.append(([person] * len(new_ms), new_ms, xywh[gap] + share * (xywh[gap + 1] - xywh[gap])))
-    if not parts:
-        return boxes
-    given = np.array(boxes.people)[boxes.person], boxes.time_ms, boxes.xywh
-    people, times_ms, xywh = map(np.concatenate, zip(given, *parts, strict=True))
-    return Boxes.of(people, times_ms / 1000, xywh)
+            gaps = np.flatnonzero((gaps_ms > _BRIDGED_MS) & (gaps_ms < 1.9 * spacing_ms))
+            all_ms = np.union1d(times_ms, [t for i in gaps for t in range(times_ms[i], times_ms[i + 1], _FILL_STEP_MS)])
+            times_ms, xywh = all_ms, np.column_stack([np.interp(all_ms, times_ms, values) for values in xywh.T])
+        tracks.append((np.full(len(times_ms), person), times_ms / 1000, xywh))
+    return Boxes.of(*map(np.concatenate, zip(*tracks, strict=True)))

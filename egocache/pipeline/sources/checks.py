@@ -18,7 +18,7 @@ from egocache.support.errors import InputError, MediaError
 from egocache.support.recordings.survey import Survey, survey
 
 # Speech and boxes may run on after a recording stops, and those steps are masked. A wrong unit goes much further.
-LATEST_START_S, LATEST_END_S = 1, 30
+_LATEST_START_S, _LATEST_END_S = 1, 30
 
 
 def refuse_case_twins(ids: Iterable[str], what: str, place: object) -> None:
@@ -26,10 +26,8 @@ def refuse_case_twins(ids: Iterable[str], what: str, place: object) -> None:
     first_spelling: dict[str, str] = {}
     for name in sorted(set(ids)):
         if (other := first_spelling.setdefault(folded(name), name)) != name:
-            raise InputError(
-                f"{place}: the {what} {other!r} and {name!r} differ only in case. Spell them alike if they are the "
-                "same, or else tell them apart by more than case."
-            )
+            fix = "Spell them alike if they are the same, or else tell them apart by more than case."
+            raise InputError(f"{place}: the {what} {other!r} and {name!r} differ only in case. {fix}")
 
 
 def check_people(clips: Iterable[SourceClip], place: object) -> None:
@@ -38,16 +36,14 @@ def check_people(clips: Iterable[SourceClip], place: object) -> None:
     for clip in clips:
         speakers = {utterance.span.speaker for utterance in clip.utterances}
         named = {clip.wearer, *clip.faces.people, *clip.bodies.people} - {""}
-        refuse_case_twins(speakers | named, "people", f"{place}, clip {clip.id!r}")
+        refuse_case_twins(speakers | named, "people", where := f"{place}, clip {clip.id!r}")
         by_group.setdefault(clip.group, set()).update(speakers | named)
         unmatched = {_skeleton(speaker): speaker for speaker in sorted(speakers - named - {UNKNOWN_SPEAKER})}
         for silent in sorted(named - speakers):
             if speaker := unmatched.get(_skeleton(silent)):
                 role = "the wearer" if silent == clip.wearer else "the person with boxes"
-                raise InputError(
-                    f"{place}, clip {clip.id!r}: {role} {silent!r} never speaks, but {speaker!r} does. "
-                    "Spell them alike if they are one person, or else make the ids differ more."
-                )
+                fix = "Spell them alike if they are one person, or else make the ids differ more."
+                raise InputError(f"{where}: {role} {silent!r} never speaks, but {speaker!r} does. {fix}")
     for group, people in by_group.items():
         refuse_case_twins(people, "people", f"{place}, group {group!r}")
 
@@ -67,26 +63,22 @@ def surveyed(media: Media | None) -> Survey | None:
 
 def with_speech(clip: SourceClip, utterances: list[Utterance], place: object, dropped: Counter[str]) -> SourceClip:
     """The clip with these utterances, which must lie within its recording. The wearer's own are context only."""
-    length_s = length_of(clip.media)
-    for speaker, start_ms, end_ms in (utterance.span for utterance in utterances):
-        if start_ms / 1000 > length_s + LATEST_START_S or end_ms / 1000 > length_s + LATEST_END_S:
-            what = f"the utterance of {speaker!r} from {start_ms / 1000} to {end_ms / 1000} s"
-            raise past_the_end(f"{place}, clip {clip.id!r}: {what}", clip.media)
+    spans = ((f"the utterance of {speaker!r}", start_ms, end_ms) for (speaker, start_ms, end_ms), _, _ in utterances)
+    refuse_past_the_end(spans, clip.media, f"{place}, clip {clip.id!r}")
     wearer = clip.wearer or next((span.speaker for span, _, _ in utterances if span.speaker.lower() == WEARER), "")
     labelled = {u for u in utterances if u.span.speaker == wearer and u.label is not None}
     dropped["labels on the wearer's own speech, ignored"] += len(labelled)
     return replace(clip, wearer=wearer, utterances=[u._replace(label=None) if u in labelled else u for u in utterances])
 
 
-def length_of(media: Media | None) -> float:
-    """Seconds until the picture and the sound have both ended. Infinite if that is not known."""
+def refuse_past_the_end(spans: Iterable[tuple[str, int, int]], media: Media | None, place: str) -> None:
+    """Refuses any (what, start, end) that lies well after both the picture and the sound have ended."""
     parts = [(part.offset_s, surveyed(part)) for part in (media, media and media.sound) if part]
-    return max((((found and found.duration_s) or math.inf) - offset_s for offset_s, found in parts), default=math.inf)
-
-
-def past_the_end(what: str, media: Media | None) -> InputError:
-    return InputError(
-        f"{what} lies past the end of {media and media.path}, which lasts {length_of(media):.1f} s. Give times in "
-        "seconds from the start of that file: not in milliseconds or frames, and not by another clock. If the "
-        "recording was cut short, remove what lies after its end."
-    )
+    ends_s = [((found and found.duration_s) or math.inf) - offset_s for offset_s, found in parts]
+    length_s = max(ends_s, default=math.inf)  # infinite if it is not known
+    for what, start_ms, end_ms in spans:
+        if start_ms / 1000 > length_s + _LATEST_START_S or end_ms / 1000 > length_s + _LATEST_END_S:
+            raise InputError(
+                f"{place}: {what} at {end_ms / 1000} s lies past the end of {media and media.path} ({length_s:.1f} s). "
+                "Give seconds from its start, not milliseconds, frames or another clock, or remove what is beyond it."
+            )

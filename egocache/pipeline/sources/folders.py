@@ -4,7 +4,7 @@ import mimetypes
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from egocache.pipeline.sources import annotation_files
@@ -23,9 +23,7 @@ _SPEECH_HEADER = re.compile(rb"(?i)(?!.*by_wearer).*(speaker|begin time)")  # no
 def files_below(folder: Path) -> Iterator[Path]:
     """In a fixed order, through linked folders, and without hidden files or caches."""
     visited = set()
-    for parent, subfolders, names in os.walk(
-        folder, followlinks=True, onerror=lambda error: log.warning("Left out: %s", error)
-    ):
+    for parent, subfolders, names in os.walk(folder, onerror=log.warning, followlinks=True):
         if (real := os.path.realpath(parent)) in visited or "zarr.json" in names:
             subfolders.clear()
             continue
@@ -34,23 +32,19 @@ def files_below(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith((".", "~$")))
 
 
-def left_out(files: Iterable[Path], used: Collection[Path], videos: str, sounds: str) -> dict[str, list[Path]]:
-    """The files that look like media or annotations and are not in `used`, by reason.
-
-    `videos` and `sounds` are the reasons for files that could have been clips.
-    """
-    real_paths = set(map(os.path.realpath, used))
-    by_reason = defaultdict(list)
+def left_out(files: Iterable[Path], used: Iterable[Path], sounds: str) -> dict[str, list[Path]]:
+    """The files that look like media or annotations and are not in `used`, by reason. `sounds` is that for sound."""
+    real_paths, by_reason = set(map(os.path.realpath, used)), defaultdict(list)
     for file in files:
-        if (reason := _reason(file, videos, sounds)) and os.path.realpath(file) not in real_paths:
+        reason = sounds if file.suffix.lower() in SOUND_SUFFIXES else _reason(file)
+        if reason and os.path.realpath(file) not in real_paths:
             by_reason[reason].append(file)
     return dict(by_reason)
 
 
-def _reason(file: Path, videos: str, sounds: str) -> str | None:
-    suffix = file.suffix.lower()
-    if suffix in VIDEO_SUFFIXES | SOUND_SUFFIXES:
-        return videos if suffix in VIDEO_SUFFIXES else sounds
+def _reason(file: Path) -> str | None:
+    if (suffix := file.suffix.lower()) in VIDEO_SUFFIXES:
+        return "videos beside clips.csv that it does not list"
     if suffix in _OTHER_MEDIA_SUFFIXES or (mimetypes.guess_type(file)[0] or "").startswith(("video/", "audio/")):
         return "preview copies, or media of a kind that is not read (convert it, or list it in clips.csv)"
     if annotation_files.is_annotation_file(file):
@@ -59,8 +53,7 @@ def _reason(file: Path, videos: str, sounds: str) -> str | None:
         return "subtitles that show predict's scores or a camera's readings"
     if suffix in _OTHER_ANNOTATION_SUFFIXES:
         return "annotation files of a kind that is not read (convert them to ELAN, TextGrid, RTTM, SRT or WebVTT)"
-    if suffix in WORKBOOK_SUFFIXES or (
-        suffix in (".csv", ".tsv") and _SPEECH_HEADER.match(annotation_files.first_bytes(file))
-    ):
+    has_speech_header = suffix in (".csv", ".tsv") and _SPEECH_HEADER.match(annotation_files.first_bytes(file))
+    if has_speech_header or suffix in WORKBOOK_SUFFIXES:
         return "tables that are not this dataset's clips, utterances or boxes"
     return None

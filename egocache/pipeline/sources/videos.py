@@ -1,9 +1,8 @@
 """Plain videos: each file is a clip. What no annotation file beside it gives is left to detection."""
 
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Container
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +10,7 @@ from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import LONGEST_CLIP_S
 from egocache.pipeline.media.container import open_media
 from egocache.pipeline.sources import annotation_files, checks, folders
-from egocache.pipeline.sources.annotation_files import Sidecars
-from egocache.pipeline.sources.base import WEARER, Reading, SourceClip
+from egocache.pipeline.sources.base import Reading, SourceClip
 from egocache.pipeline.sources.folders import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from egocache.support.digests import digest_json
 from egocache.support.errors import InputError, MediaError
@@ -27,48 +25,42 @@ def read_videos(
 ) -> Reading | None:
     """A clip for the file, or for each video below the folder (each sound file if it has no video). None if none.
 
-    An annotation file stands for the recording that it is named after. With `needs_speakers`, subtitles alone give
-    way to detection, as they seldom say who speaks.
+    An annotation file stands for the recording that it is named after. With `needs_speakers`, subtitles alone are
+    not read, as one cue may hold the speech of several people.
     """
-    path, sidecars, dropped = path.absolute(), Sidecars(), Counter[str]()
-    files = list(folders.files_below(path)) if path.is_dir() else _named_recordings(path, sidecars)
-    recordings = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
-    recordings = recordings or [file for file in files if file.suffix.lower() in SOUND_SUFFIXES]
-    if not recordings:
-        for reason, unread in folders.left_out(files, [], videos="", sounds="").items():
+    path, dropped = path.absolute(), Counter[str]()
+    files = list(folders.files_below(path)) if path.is_dir() else _named_recordings(path)
+    sounds = [file for file in files if file.suffix.lower() in SOUND_SUFFIXES]
+    if not (recordings := [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES] or sounds):
+        for reason, unread in folders.left_out(files, [], "").items():
             log.warning("Left out %s: %s.", some(list(map(str, unread))), reason)
         return None
     surveys, unusable = _usable(recordings)
     # A rendering would bring the same speech in again, under a new digest.
-    renderings = [file for file in surveys if path.is_dir() and is_rendering(file)]
+    renderings = [file for file in surveys if path.is_dir() and _is_rendering(file)]
     surveys = {file: found for file, found in surveys.items() if file not in renderings}
-    _refuse_separate_sound(surveys, [file for file in files if file.suffix.lower() in SOUND_SUFFIXES])
+    _refuse_separate_sound(surveys, sounds)
 
     clips, used = [], [*recordings]
-    for file in surveys:
+    for file, beside in annotation_files.beside(list(surveys)).items():
         # The id keeps the suffix, since a spreadsheet would turn a bare 0001 into a number.
         name = unicodedata.normalize("NFC", file.name).strip()
         media = Media(path=str(file.resolve()), box_only=box_only, rotation_deg=rotation_deg)
-        beside = sidecars.of(file)
-        clip = SourceClip(name, "", name, "", media, [], depends_on=[*beside, *sidecars.patterns(file)])
-        if not needs_speakers or any(f.suffix.lower() not in annotation_files.SUBTITLE_SUFFIXES for f in beside):
-            clip = annotation_files.annotated(clip, beside, file, "", dropped)
-        if not clip.utterances:
-            clips.append(replace(clip, wearer=WEARER, detectable=("faces", "spans")))
-        else:
-            checks.check_people([clip], beside[0])
-            is_labelled = any(utterance.label is not None for utterance in clip.utterances)
-            clips.append(replace(clip, split="train" if is_labelled else "", detectable=("faces",)))
+        clip = SourceClip(name, "", name, "", media, [], depends_on=[*beside, *annotation_files.expected_beside(file)])
+        has_turns = any(other.suffix.lower() not in annotation_files.SUBTITLE_SUFFIXES for other in beside)
+        clip = annotation_files.annotated(clip, beside if has_turns or not needs_speakers else [], file, "", dropped)
+        checks.check_people([clip], some(list(map(str, beside))))
+        is_labelled = any(utterance.label is not None for utterance in clip.utterances)
+        clips.append(replace(clip, split="train" if is_labelled else "", detectable=("faces", *clip.detectable)))
         used += beside
-    left_out = folders.left_out(files, used, videos="videos that are not read", sounds="sound files beside videos")
+    left_out = folders.left_out(files, used, sounds="sound files beside videos")
     left_out |= {"files that cannot be used": unusable, "videos that predict rendered": renderings}
     return Reading(path, clips, +dropped, left_out={reason: own for reason, own in left_out.items() if own})
 
 
-def is_rendering(path: Path) -> bool:
-    with suppress(MediaError), open_media(Media(path=str(path))) as container:
+def _is_rendering(path: Path) -> bool:
+    with open_media(Media(path=str(path))) as container:
         return container.metadata.get("comment") == RENDERED
-    return False
 
 
 def free_id(wanted: str, path: str, taken: Container[str]) -> str:
@@ -77,16 +69,13 @@ def free_id(wanted: str, path: str, taken: Container[str]) -> str:
     return next((candidate for candidate in candidates if candidate not in taken), candidates[-1])
 
 
-def _named_recordings(path: Path, sidecars: Sidecars) -> list[Path]:
+def _named_recordings(path: Path) -> list[Path]:
     if not annotation_files.is_annotation_file(path):
         return [path]
-    siblings = [file for file in path.parent.iterdir() if file.suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES]
-    if annotated := [file for file in sorted(siblings) if path in sidecars.of(file)]:
+    siblings = [f for f in sorted(path.parent.iterdir()) if f.suffix.lower() in VIDEO_SUFFIXES | SOUND_SUFFIXES]
+    if annotated := [file for file, beside in annotation_files.beside(siblings).items() if path in beside]:
         return annotated
-    raise InputError(
-        f"{path} has no recording of the same name beside it. Give both one name, or pair them in clips.csv, "
-        "with the columns clip, media and annotations."
-    )
+    raise InputError(f"{path} has no recording of its name beside it. Rename it, or pair the two in clips.csv.")
 
 
 def _usable(recordings: list[Path]) -> tuple[dict[Path, Survey], list[Path]]:
@@ -97,9 +86,8 @@ def _usable(recordings: list[Path]) -> tuple[dict[Path, Survey], list[Path]]:
             try:
                 str(file.resolve()).encode()
                 if (found := survey(file)).duration_s > LONGEST_CLIP_S:
-                    errors[file] = f"{file} is over {LONGEST_CLIP_S // 3600} hours long. Cut it into parts."
-                else:
-                    surveys[file] = found
+                    raise MediaError(f"{file} is over {LONGEST_CLIP_S // 3600} hours long. Cut it into parts.")
+                surveys[file] = found
             except MediaError as error:
                 errors[file] = str(error)
             except UnicodeEncodeError:
@@ -114,17 +102,16 @@ def _usable(recordings: list[Path]) -> tuple[dict[Path, Survey], list[Path]]:
 
 def _refuse_separate_sound(surveys: dict[Path, Survey], sound_files: list[Path]) -> None:
     """Eye trackers and some cameras save a silent video and its sound apart. As two clips, each would be useless."""
-    sounds = defaultdict(list)
-    for file in [*sound_files, *(file for file, found in surveys.items() if not found.has_picture)]:
-        sounds[file.parent].append(file)
-    videos = {file: found for file, found in surveys.items() if found.has_picture}
-    folders_with_sound = {file.parent for file, found in videos.items() if found.sound_track_count}
-    for video in (file for file, found in videos.items() if not found.sound_track_count):
-        namesakes = [file for file in sounds[video.parent] if file.stem == video.stem]
-        if candidates := namesakes or ([] if video.parent in folders_with_sound else sounds[video.parent]):
+    videos = {file: found.sound_track_count for file, found in surveys.items() if found.has_picture}
+    sounds = [*sound_files, *(file for file in surveys if file not in videos)]
+    by_name, by_folder = {file.with_suffix(""): file for file in sounds}, {file.parent: file for file in sounds}
+    for video in (file for file, track_count in videos.items() if track_count):
+        by_folder.pop(video.parent, None)  # beside videos that have sound, only a namesake is suspect
+    for video in (file for file, track_count in videos.items() if not track_count):
+        if sound := by_name.get(video.with_suffix("")) or by_folder.get(video.parent):
             raise InputError(
-                f"{video} has no sound, and {candidates[0].name} beside it has no picture. If they are one recording, "
+                f"{video} has no sound, and {sound.name} beside it has no picture. If they are one recording, "
                 f"pair them with the `audio` column of a clips.csv there (and `audio_offset`, if they start apart):\n"
-                f"clip,media,audio\n{video.stem},{video.name},{candidates[0].name}\n"
+                f"clip,media,audio\n{video.stem},{video.name},{sound.name}\n"
                 "If they are not, ingest the files by name."
             )

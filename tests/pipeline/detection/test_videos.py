@@ -151,6 +151,29 @@ def test_given_boxes_win_and_speech_is_still_found(video, tmp_path):
     assert spans()
 
 
+def test_subtitles_that_name_nobody_keep_their_words_and_get_the_detected_speakers(video, recordings):
+    def words_and_speakers():
+        return [(text, span.speaker) for span, text, _ in egocache.open().catalog.utterances["talk.mp4"]]
+
+    subtitles = "1\n00:00:00,000 --> 00:00:00,001\nHm\n\n2\n00:00:00,100 --> 00:00:05,900\nHello\n"
+    Path("talk.srt").write_text(subtitles)
+    assert egocache.extract(video, stages=CHEAP).failed == 0
+    assert (spans(), faces().people) == ([("-1", 0, 0.001), ("unseen", 0.1, 5.9)], ("face1",))
+    egocache.ingest(video)
+    assert words_and_speakers() == [("Hm", "-1"), ("Hello", "unseen")]
+    assert not egocache.verify().problems
+    assert egocache.export("out.h5")
+    Path("talk.srt").write_text(subtitles.replace("Hello", "Bye"))
+    assert egocache.extract(video, stages=CHEAP).computed == 0
+    assert words_and_speakers()[1] == ("Bye", "unseen")
+    shutil.copy(recordings[1], video)
+    egocache.extract(stages=LOUDNESS)
+    assert words_and_speakers()[1] == ("Bye", "unseen")
+    Path("talk.srt").unlink()
+    egocache.extract(video, stages=LOUDNESS)
+    assert set(words_and_speakers()) == {("", "unseen")}
+
+
 def test_ego4d_clips_are_never_detected(video, tmp_path):
     download = write_download(tmp_path / "ego4d", train=[clip("a", talking=[talk("1", 0, 1, "0")]), clip("b")])
     for name in "ab":

@@ -1,5 +1,6 @@
 """ELAN, Praat, RTTM and subtitle files, as their tools save them."""
 
+import re
 import tempfile
 from collections import Counter
 from contextlib import suppress
@@ -13,9 +14,11 @@ from pympi.Elan import Eaf
 
 from egocache.cache_schema.annotations import Span, Utterance
 from egocache.pipeline.sources import annotation_files
-from egocache.pipeline.sources.cells import clock_seconds
+from egocache.pipeline.sources.base import SourceClip
+from egocache.pipeline.sources.spreadsheet import clock_seconds
 from egocache.support.errors import InputError
 
+VIDEO = Path("v.mp4")
 SPEECH = [Utterance(Span("ana", 640, 2400), 'Say "hi"'), Utterance(Span("Zoë", 2500, 3000), "42")]
 TIERS = {"ana": [(640, 2400, 'Say "hi"')], "Zoë": [(2500, 3000, "42")]}
 RTTM = "SPEAKER v 1 0.640 1.760 <NA> <NA> ana <NA> <NA>\nSPEAKER v 1 2.500 0.500 <NA> <NA> Zoë <NA> <NA>\n"
@@ -48,9 +51,8 @@ FORMS = {
 
 
 def read(*files, tiers="", dropped=None):
-    return annotation_files.read(
-        list(map(Path, files)), "c", Path("v.mp4"), tiers, Counter() if dropped is None else dropped
-    )
+    clip, dropped = SourceClip("c", "", "c", "", None, []), Counter() if dropped is None else dropped
+    return annotation_files.annotated(clip, list(map(Path, files)), VIDEO, tiers, dropped).utterances
 
 
 def read_text(name, text):
@@ -85,7 +87,7 @@ def grid(tiers, form="long_textgrid"):
 def test_text_formats_give_the_same_speech(kind, form):
     for name, text in TEXTS[kind].items():
         Path(name).write_bytes(FORMS[form](text))
-    assert read(*annotation_files.Sidecars().of(Path("v.mp4"))) == SPEECH
+    assert read(*annotation_files.beside([VIDEO])[VIDEO]) == SPEECH
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -94,6 +96,17 @@ def test_textgrids(length, form):
     path = Path(grid(TIERS | {"ana": [(0, 640, "sil"), *TIERS["ana"]]}, length))
     path.write_bytes(FORMS[form](path.read_text()))
     assert read(path) == SPEECH
+
+
+@pytest.mark.parametrize("length", ["long_textgrid", "short_textgrid"])
+def test_a_textgrid_that_was_cut_off_is_never_read_in_part(length):
+    text = Path(grid(TIERS, length)).read_text()
+    for end in range(0, len(text), 7):
+        with suppress(InputError):
+            assert read_text("v.TextGrid", text[:end]) == SPEECH
+    last_tier = re.search(r'(item \[3\]:\s+class = )?"TextTier"', text)
+    with pytest.raises(InputError, match="is cut off"):
+        read_text("v.TextGrid", text[: last_tier.start()])
 
 
 def test_elan_speakers_are_participants_and_times_count_from_the_medias_origin():
@@ -158,6 +171,7 @@ def test_a_tier_may_name_no_speaker_or_one_in_each_interval():
 def test_subtitles_without_names_have_unknown_speakers_and_keep_their_colons():
     unnamed = [Utterance(Span("-1", 640, 2400), 'Look: "hi"'), Utterance(Span("-1", 2500, 3000), "42")]
     assert read_text("v.srt", SRT.replace("Say", "Look:")) == unnamed
+    assert read_text("v.srt", SRT.replace("02,500", "00,640").replace("03,000", "02,400"))[0].text == 'Say "hi" 42'
     two_voices = read_text("v.vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\n<v a>Hi</v> <v b>Bye\nnow</v>")
     assert [(u.span.speaker, u.text) for u in two_voices] == [("a", "Hi"), ("b", "Bye now")]
 
@@ -175,7 +189,7 @@ def test_sidecars_are_named_after_their_recording_and_hold_speech():
     texts["v.SRT"] = "1\n00:00:00,000 --> 00:00:00,033\n<font>FrameCnt: 1 [iso: 100]</font>\n"
     for name, text in texts.items():
         Path(name).write_text(text)
-    assert [f.name for f in annotation_files.Sidecars().of(Path("v.mp4"))] == ["V.RTTM", "v.en-GB.srt", "v.mp4.vtt"]
+    assert [f.name for f in annotation_files.beside([VIDEO])[VIDEO]] == ["V.RTTM", "v.en-GB.srt", "v.mp4.vtt"]
 
 
 @pytest.mark.parametrize(
@@ -191,6 +205,7 @@ def test_sidecars_are_named_after_their_recording_and_hold_speech():
         ("v.TextGrid", "{}", "not a TextGrid"),
         ("v.txt", "ana\t00:00:00:16\t00:00:02:10\tHi", "hh:mm:ss.ms"),
         ("v.txt", "a\t1\t2\tHi\tx.eaf\nb\t1\t2\tHi\ty.eaf", "several documents"),
+        ("v.txt", "ana\t1\t2\tHi\nbo\t3\t4\tHo\nTotal\t4\t6", "ambiguous which tiers.*Total"),
         ("v.doc", "", "not a kind of annotation file"),
     ],
 )

@@ -69,11 +69,14 @@ def test_sidecars_give_a_plain_video_its_speaker_and_words(data):
         read(data, [CLIP | {"annotations": "turns.rttm"}])
 
 
-def test_subtitles_alone_are_read_unless_speakers_are_needed(data):
+def test_subtitles_that_name_nobody_are_read_and_leave_speakers_to_detection(data):
     (data / "v.srt").write_text(SRT)
     (clip,) = read_videos(data).clips
     assert clip.utterances == [Utterance(Span("-1", 640, 2400), "lay white by s zero again")]
-    assert read_videos(data, needs_speakers=True).clips[0].detectable == ("faces", "spans")
+    assert clip.detectable == read(data, utterances=[])[0].detectable == ("faces", "spans")
+    assert read_videos(data, needs_speakers=True).clips[0].utterances == []
+    (data / "v.srt").write_text(SRT.replace("lay", "Ana: lay"))
+    assert read_videos(data).clips[0].detectable == ("faces",)
 
 
 def test_an_edited_or_new_sidecar_is_noticed(data):
@@ -195,8 +198,12 @@ def test_boxes_in_other_units_are_refused_until_declared(data, units, whole):
     np.testing.assert_allclose(read(data, [CLIP | {"box_units": units}], boxes=boxes)[0].faces.xywh[0], FACE)
 
 
-def test_a_fixed_box_in_the_corner_is_not_taken_for_percent(data):
-    assert read(data, boxes=still_boxes("v", 0, 1, (16, 8, 24, 24)))[0].faces.xywh[0].tolist() == [16, 8, 24, 24]
+def test_whole_numbers_in_the_corner_are_taken_for_percent_only_in_a_large_picture(data):
+    boxes = still_boxes("v", 0, 1, (16, 8, 24, 24)) + still_boxes("v", 0, 1, (50, 9, 30, 30), "b")
+    assert read(data, boxes=boxes)[0].faces.xywh[0].tolist() == [16, 8, 24, 24]
+    write_video(data / "v.mp4", [(0, flat(20, 720, 1280)), (3, flat(20, 720, 1280))])
+    with pytest.raises(InputError, match="probably in percent"):
+        read(data, boxes=boxes)
 
 
 def test_keyframes_are_interpolated_except_across_a_missing_one(tmp_path):

@@ -3,10 +3,12 @@
 A recording may have one file of turns (ELAN, Praat or RTTM) and one of subtitles, which gives the turns their words.
 """
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,7 @@ from egocache.cache_schema.leaks import folded
 from egocache.cache_schema.timing import LONGEST_CLIP_S
 from egocache.pipeline.sources.annotation_files import elan, text_formats
 from egocache.pipeline.sources.annotation_files.tiers import utterances_in
-from egocache.pipeline.sources.base import SourceClip
+from egocache.pipeline.sources.base import WEARER, SourceClip
 from egocache.pipeline.sources.checks import with_speech
 from egocache.support.errors import InputError
 
@@ -25,9 +27,8 @@ EXPORT_SUFFIXES = (".txt", ".tsv")  # ELAN's, among much else
 SUFFIXES = (".eaf", ".textgrid", ".rttm", *SUBTITLE_SUFFIXES, *EXPORT_SUFFIXES)
 _LANGUAGE = re.compile(r"\.[a-z]{2,3}(-\w+)?$")  # as in talk.en.srt
 # The subtitles in which `predict` shows its scores, and those in which cameras log their readings.
-_NOT_SPEECH = re.compile(
-    rb"(?m)-->.*\s+(The wearer\s*(:|$)|.* to the wearer \(\d\.\d+\))|(Frame|Srt)Cnt ?:|\[iso ?:|-->.*\s+.*GPS ?\("
-)
+_SCORES = rb"(?m)-->.*\s+(The wearer\s*(:|$)|.* to the wearer \(\d\.\d+\))"
+_NOT_SPEECH = re.compile(_SCORES + rb"|(Frame|Srt)Cnt ?:|\[iso ?:|-->.*\s+.*GPS ?\(")
 
 
 def first_bytes(path: Path) -> bytes:
@@ -46,70 +47,51 @@ def is_annotation_file(path: Path) -> bool:
     return bool(elan.EXPORTED_ROW.search(top) if suffix in EXPORT_SUFFIXES else not _NOT_SPEECH.search(top))
 
 
-class Sidecars:
-    """Finds the annotation files that are named after a recording. Each folder is listed once."""
-
-    def __init__(self) -> None:
-        self._by_folder: dict[Path, dict[str, list[Path]]] = {}
-
-    def of(self, recording: Path) -> list[Path]:
-        """For talk.mp4, such files as talk.eaf, talk.mp4.eaf and talk.en.srt, in any letter case."""
-        if recording.parent not in self._by_folder:
-            self._by_folder[recording.parent] = self._by_stem(recording.parent)
-        by_stem = self._by_folder[recording.parent]
-        named = {file for name in (recording.stem, recording.name) for file in by_stem.get(folded(name), [])}
-        return sorted(filter(is_annotation_file, named))
-
-    @staticmethod
-    def _by_stem(folder: Path) -> dict[str, list[Path]]:
+def beside(recordings: Sequence[Path]) -> dict[Path, list[Path]]:
+    """Each recording's annotation files. For talk.mp4, such as talk.eaf, talk.mp4.eaf and talk.en.srt, in any case."""
+    by_stem = defaultdict(set)
+    for folder in {recording.parent for recording in recordings}:
         files = list(folder.glob("*"))
         taken = {folded(name) for f in files if f.suffix.lower() not in SUFFIXES for name in (f.stem, f.name)}
-        by_stem = defaultdict(list)
         for file in files:
             stem = folded(file.stem)
             has_language = file.suffix.lower() in SUBTITLE_SUFFIXES and stem not in taken
-            by_stem[_LANGUAGE.sub("", stem) if has_language else stem].append(file)
-        return by_stem
-
-    @staticmethod
-    def patterns(recording: Path) -> list[Path]:
-        """The files that would be read if they appeared. Not .vtt or .txt, which are often no annotations."""
-        stems = recording.stem, recording.name
-        return [recording.parent / (s + end) for s in stems for end in (".eaf", ".textgrid", ".rttm", ".srt")]
+            by_stem[folder, _LANGUAGE.sub("", stem) if has_language else stem].add(file)
+    named = {r: by_stem[r.parent, folded(r.stem)] | by_stem[r.parent, folded(r.name)] for r in recordings}
+    return {recording: sorted(filter(is_annotation_file, files)) for recording, files in named.items()}
 
 
-def annotated(
-    clip: SourceClip, files: Sequence[Path], recording: Path, tiers: str, dropped: Counter[str]
-) -> SourceClip:
-    """The clip with the utterances of these files."""
-    utterances = read(files, clip.id, recording, tiers, dropped)
-    return with_speech(clip, utterances, " and ".join(map(str, files)), dropped)
+def expected_beside(recording: Path) -> list[Path]:
+    """The files that would be read if they appeared. Not .vtt or .txt, which are often no annotations."""
+    stems = recording.stem, recording.name
+    return [recording.parent / (stem + end) for stem in stems for end in (".eaf", ".textgrid", ".rttm", ".srt")]
 
 
-def read(files: Sequence[Path], clip: str, recording: Path, tiers: str, dropped: Counter[str]) -> list[Utterance]:
-    """A clip's utterances, in order of time. `tiers` is the user's choice among a file's tiers, or empty."""
-    turns: dict[Path, list[Utterance]] = {}
-    cues: dict[Path, list[Utterance]] = {}
-    for file in files:
-        try:
-            found = _checked(file, _read_file(file, clip, recording, tiers, dropped), dropped)
-        except OSError as error:
-            raise InputError(f"{file} cannot be read: {error.strerror}.") from None
-        if found:
-            (cues if file.suffix.lower() in SUBTITLE_SUFFIXES else turns)[file] = found
-        else:
-            dropped["annotation files that hold no speech"] += 1
-    spoken, written = _agreed(turns, recording), _agreed(cues, recording)
-    if spoken and written and any(turn.text for turn in spoken):
-        dropped["subtitles of turns that have words of their own"] += len(written)
-    elif spoken and written:
-        spoken = _with_words(spoken, written, dropped)
-    unnamed = sum(utterance.span.speaker == UNKNOWN_SPEAKER for utterance in spoken or written)
+def annotated(clip: SourceClip, files: list[Path], recording: Path, tiers: str, dropped: Counter[str]) -> SourceClip:
+    """The clip with the utterances of these files. `tiers` is the user's choice among a file's tiers, or empty.
+
+    With no utterances, or only subtitles that name nobody, who speaks is left to detection.
+    """
+    by_file = {file: _checked(file, _read_file(file, clip.id, recording, tiers, dropped), dropped) for file in files}
+    dropped["annotation files that hold no speech"] += sum(not found for found in by_file.values())
+    turns = _agreed({f: found for f, found in by_file.items() if found and f.suffix.lower() not in SUBTITLE_SUFFIXES})
+    cues = _agreed({f: found for f, found in by_file.items() if found and f.suffix.lower() in SUBTITLE_SUFFIXES})
+    if any(turn.text for turn in turns):
+        dropped["subtitles of turns that have words of their own"] += len(cues)
+    elif turns and cues:
+        turns = _with_words(turns, cues, dropped)
+    clip = with_speech(clip, turns or cues, " and ".join(map(str, files)), dropped)
+    unnamed = sum(utterance.span.speaker == UNKNOWN_SPEAKER for utterance in clip.utterances)
+    if clip.media and not turns and unnamed == len(cues):
+        dropped["subtitles that name nobody, whose speakers `egocache extract` detects"] += unnamed
+        return replace(clip, wearer=clip.wearer or WEARER, detectable=("spans",))
     dropped["utterances that name no speaker, so are context only (`egocache export` lets you name them)"] += unnamed
-    return spoken or written
+    return clip
 
 
 def _read_file(file: Path, clip: str, recording: Path, choice: str, dropped: Counter[str]) -> list[Utterance]:
+    if not (file.is_file() and os.access(file, os.R_OK)):
+        raise InputError(f"{file} is absent or cannot be read. Check its name and permissions.")
     match file.suffix.lower():
         case ".srt" | ".vtt":
             return text_formats.read_subtitles(file)
@@ -142,13 +124,11 @@ def _checked(file: Path, utterances: list[Utterance], dropped: Counter[str]) -> 
     return sorted(by_span.values(), key=lambda utterance: (utterance.span[1:], utterance.span.speaker))
 
 
-def _agreed(by_file: dict[Path, list[Utterance]], recording: Path) -> list[Utterance]:
+def _agreed(by_file: dict[Path, list[Utterance]]) -> list[Utterance]:
     """What all of these files say. Tools often save one transcript in several formats."""
     if len(set(map(tuple, by_file.values()))) > 1:
-        raise InputError(
-            f"{' and '.join(map(str, by_file))} differ, so it is ambiguous which annotates {recording.name}. Keep one "
-            "beside it, or name one in clips.csv, with the columns clip, media and annotations."
-        )
+        fix = "Keep one beside the recording, or name one in clips.csv, with the columns clip, media and annotations."
+        raise InputError(f"{' and '.join(map(str, by_file))} differ, so it is ambiguous which to read. {fix}")
     return next(iter(by_file.values()), [])
 
 

@@ -19,6 +19,8 @@ from egocache.support.terminal import some
 
 # A Praat tier has no gaps, so pauses are intervals too: empty, or with the marks of Praat and of aligners.
 _PAUSES = {"", "silent", "sil", "sp", "<sil>", "<p:>", "#"}
+# The number of tiers, and each tier's number of intervals, which follows its name, start and end.
+_STATED_COUNT = re.compile(r'(?:<exists>|"(?:Interval|Text)Tier"(?:.*\n\s*+){4})\D*(\d{1,9})')
 
 _SECONDS = r"-?\d{1,9}(?:[.,]\d*)?(?:e-\d+)?"
 # RTTM's fields are type, file, channel, start, duration, two unused ones, speaker, and up to two more unused ones.
@@ -37,8 +39,7 @@ _TIMES = re.compile(r"\d:\d\d\S* *[-\u2013\u2014]* *(&gt;|>|\u2192) *\d+:\d\d")
 
 def read_text(path: Path) -> str:
     """UTF-8, or UTF-16 as Praat saves any text that is not ASCII. Every line ends in a line feed."""
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_BE, codecs.BOM_UTF16_LE)
+    is_utf16 = path.read_bytes().startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF16_LE))
     try:
         return unicodedata.normalize("NFC", path.read_text("utf-16" if is_utf16 else "utf-8-sig")) + "\n"
     except UnicodeError:
@@ -47,18 +48,19 @@ def read_text(path: Path) -> str:
 
 def read_textgrid(path: Path) -> list[Tier]:
     """The interval tiers of the long or the short form. Point tiers cannot hold utterances."""
-    tiers = []
+    text, tiers = read_text(path).lstrip(), []
     try:
-        grid = parseTextgridStr(read_text(path).lstrip(), includeEmptyIntervals=True)
+        grid = parseTextgridStr(text, includeEmptyIntervals=True)
         for tier in grid["tiers"]:
             if tier["class"] == "IntervalTier":
-                intervals = [
-                    Interval(to_ms(float(start)), to_ms(float(end)), text) for start, end, text in tier["entries"]
-                ]
+                intervals = [Interval(to_ms(float(a)), to_ms(float(b)), value) for a, b, value in tier["entries"]]
                 tiers.append(Tier(tier["name"].strip(), [i for i in intervals if i.value.lower() not in _PAUSES]))
     except (PraatioException, ValueError, LookupError, AttributeError, OverflowError):
         raise InputError(f"{path} is not a TextGrid. Open it in Praat, and choose Save as text file.") from None
-    if grid["xmin"] < 0:  # praatio would drop the signs
+    # praatio reads a file as far as it goes, and drops minus signs.
+    if list(map(int, _STATED_COUNT.findall(text))) != [len(grid["tiers"]), *(len(t["entries"]) for t in grid["tiers"])]:
+        raise InputError(f"{path} is cut off or damaged, as it lacks tiers or intervals that it states. Save it again.")
+    if grid["xmin"] < 0:
         raise InputError(f"{path} starts at {grid['xmin']} s. In Praat, shift its times to start at 0.")
     return tiers
 
@@ -73,16 +75,12 @@ def read_rttm(path: Path, names: Collection[str]) -> list[Utterance]:
             speaker = UNKNOWN_SPEAKER if turn["speaker"].upper() == "<NA>" else turn["speaker"]
             by_file[turn["file"]].append(Utterance(Span(speaker, to_ms(start_s), to_ms(start_s + duration_s))))
         elif line and not _OTHER_RECORD.match(line):
-            raise InputError(
-                f"{path}, line {number}: this is not a turn. Write it as: SPEAKER file 1 start duration <NA> <NA> "
-                "speaker <NA> <NA>, with times in seconds."
-            )
+            form = "SPEAKER file 1 start duration <NA> <NA> speaker <NA> <NA>"
+            raise InputError(f"{path}, line {number}: this is not a turn. Write it as {form}, with times in seconds.")
     own = [file for file in by_file if file.casefold() in map(str.casefold, names) or len(by_file) == 1]
     if by_file and not own:
-        raise InputError(
-            f"{path} has turns for {some(list(by_file))}, but none for {' or '.join(sorted(names))}. "
-            "Give the clip the id that the file uses."
-        )
+        wanted = " or ".join(sorted(names))
+        raise InputError(f"{path} has turns for {some(list(by_file))}, but none for {wanted}. Use the clip's id in it.")
     return [utterance for file in own for utterance in by_file[file]]
 
 
@@ -97,21 +95,17 @@ def read_subtitles(path: Path) -> list[Utterance]:
     # The library skips a cue whose times are malformed, or takes it for the words of the one before.
     cues, skipped = document.captions, [line for issue in document.parse_issues for line in issue.lines]
     if faulty := skipped or [line for cue in cues for line in cue.lines if _TIMES.search(line)]:
-        raise InputError(
-            f"{path}: {' '.join(faulty[:2])[:80]!r} is not a cue. Begin each with times such as "
-            "00:00:01.500 --> 00:00:02.750, after an empty line."
-        )
+        fix = "Begin each with times such as 00:00:01.500 --> 00:00:02.750, after an empty line."
+        raise InputError(f"{path}: {' '.join(faulty[:2])[:80]!r} is not a cue. {fix}")
     # A colon can occur in any sentence, so it marks a name only where most cues begin that way.
     begins_with_names = 2 * sum(bool(_NAME_FIRST.match(cue.text)) for cue in cues if not cue.voices) > len(cues)
-    utterances = []
+    words = defaultdict[Span, list[str]](list)
     for cue in cues:
-        speaker, words = UNKNOWN_SPEAKER, defaultdict[str, list[str]](list)
+        speaker = UNKNOWN_SPEAKER
         for piece in re.split(r"\n|(?=<v[ .])", cue.raw_text):
             part = webvtt.Caption(text=[piece])
             speaker, line = part.voice or speaker, part.text
             if begins_with_names and (name := _NAME_FIRST.match(line)):
                 speaker, line = name["bracketed"] or name["bare"], line[name.end() :]
-            words[speaker] += line.split()
-        times_ms = cue.start_in_milliseconds, cue.end_in_milliseconds
-        utterances += [Utterance(Span(name, *times_ms), " ".join(said)) for name, said in words.items() if said]
-    return utterances
+            words[Span(speaker, cue.start_in_milliseconds, cue.end_in_milliseconds)] += line.split()
+    return [Utterance(span, " ".join(said)) for span, said in words.items() if said]

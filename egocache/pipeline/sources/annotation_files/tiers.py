@@ -3,12 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Span, Utterance
-from egocache.pipeline.sources.cells import plain_label
+from egocache.pipeline.sources.spreadsheet import plain_label
 from egocache.support.errors import InputError
 
 # The types of the tiers that `export` writes.
@@ -19,7 +18,7 @@ _LABELS = re.compile("labels?")
 _SPEECH = re.compile("default|speech|utterances?|transcripts?|transcriptions?|text|sentences?|turns?|phrases?")
 _NOT_SPEECH = re.compile(
     "(word|phone|phoneme|syllable|silence|ref|gloss|translation|gaze|gesture|hand|head|nod|action|event|noise|"
-    "laugh|laughter|note|comment|topic|task|phase|addressee)s?"
+    "laugh|laughter|note|comment|topic|task|phase|addressee|total|sum)s?"
 )
 
 
@@ -29,10 +28,9 @@ class Interval(NamedTuple):
     value: str
 
 
-@dataclass
-class Tier:
+class Tier(NamedTuple):
     name: str
-    intervals: list[Interval] = field(default_factory=list)
+    intervals: list[Interval]
     participant: str = ""
     type: str = ""
     parent: str = ""  # the tier that this one depends on
@@ -45,20 +43,15 @@ class Tier:
 def utterances_in(path: Path, tiers: Sequence[Tier], choice: str, dropped: Counter[str]) -> list[Utterance]:
     """The speech of a file's tiers, with its labels. `choice` is the `tiers` cell of clips.csv, if there is one."""
     speakers = _chosen_speakers(path, tiers, choice) if choice else _evident_speakers(path, tiers)
-    utterances = [
-        # In a tier that is just called "speaker", each interval says who speaks.
-        Utterance(Span(value, start_ms, end_ms))
-        if value and speakers[tier.name].lower() in ("speaker", "speakers") and tier.type != UTTERANCE_TYPE
-        else Utterance(Span(speakers[tier.name], start_ms, end_ms), value)
-        for tier in tiers
-        if tier.name in speakers
-        for start_ms, end_ms, value in tier.intervals
-    ]
+    utterances = []
+    for tier in (tier for tier in tiers if tier.name in speakers):
+        values_are_names = speakers[tier.name].lower() in ("speaker", "speakers") and tier.type != UTTERANCE_TYPE
+        for start_ms, end_ms, value in tier.intervals:
+            speaker, text = (value, "") if value and values_are_names else (speakers[tier.name], value)
+            utterances.append(Utterance(Span(speaker, start_ms, end_ms), text))
     spans = {utterance.span for utterance in utterances}
     labels: dict[Span, int] = {}
-    for tier in tiers:
-        if tier.name in speakers or not tier.intervals:
-            continue
+    for tier in (tier for tier in tiers if tier.name not in speakers):
         if tier.is_named(_LABELS) and (not tier.parent or tier.parent in speakers):
             _add_labels(path, tier, speakers, spans, labels)
         else:
@@ -72,10 +65,8 @@ def _words(name: str) -> list[str]:
 
 def _speaker(path: Path, tier: Tier) -> str:
     if tier.type == UTTERANCE_TYPE and tier.participant not in ("", tier.name, tier.name.rpartition(" (")[0]):
-        raise InputError(
-            f"{path}: the tier {tier.name!r} has the participant {tier.participant!r}. To rename a speaker, "
-            "give both the new name, under Tier > Change Tier Attributes."
-        )
+        fix = "To rename a speaker, give both the new name, under Tier > Change Tier Attributes."
+        raise InputError(f"{path}: the tier {tier.name!r} has the participant {tier.participant!r}. {fix}")
     if not tier.participant and tier.is_named(_SPEECH) and all(map(_SPEECH.fullmatch, _words(tier.name))):
         return UNKNOWN_SPEAKER
     return tier.participant or tier.name
@@ -83,8 +74,7 @@ def _speaker(path: Path, tier: Tier) -> str:
 
 def _chosen_speakers(path: Path, tiers: Sequence[Tier], choice: str) -> dict[str, str]:
     """The speaker of each tier that is named in a choice such as `ana; B-speech=bo`."""
-    by_name = {tier.name: tier for tier in tiers}
-    speakers = {}
+    by_name, speakers = {tier.name: tier for tier in tiers}, {}
     for item in filter(str.strip, choice.split(";")):
         name, _, speaker = map(str.strip, item.partition("="))
         if name not in by_name:
@@ -111,10 +101,8 @@ def _evident_speakers(path: Path, tiers: Sequence[Tier]) -> dict[str, str]:
     else:
         return speakers
     names = "; ".join(tier.name for tier in tiers if tier.intervals)
-    raise InputError(
-        f"{path}: it is ambiguous which tiers hold speech, as {cause}. It has: {names}. Choose in clips.csv, with "
-        f"the columns clip, media and tiers: write `{independent[0].name}; OTHER`, or `TIER=SPEAKER` to name a speaker."
-    )
+    fix = "List them in clips.csv, with the columns clip, media and tiers, as `TIER; TIER` or `TIER=SPEAKER`."
+    raise InputError(f"{path}: it is ambiguous which tiers hold speech, as {cause}. It has: {names}. {fix}")
 
 
 def _add_labels(path: Path, tier: Tier, speakers: dict[str, str], spans: set[Span], labels: dict[Span, int]) -> None:
@@ -130,9 +118,8 @@ def _add_labels(path: Path, tier: Tier, speakers: dict[str, str], spans: set[Spa
         if label not in ("1", "0"):
             raise InputError(f"{place}: the label is {value!r}. Write 1 or 0, or rename a tier that holds other codes.")
         middle_ms = (start_ms + end_ms) / 2
-        matches = spans & {Span(owner, start_ms, end_ms) for owner in owners} or {
-            span for span in spans if span.speaker in owners and span.start_ms <= middle_ms < span.end_ms
-        }
+        exact = spans & {Span(owner, start_ms, end_ms) for owner in owners}
+        matches = exact or {s for s in spans if s.speaker in owners and s.start_ms <= middle_ms < s.end_ms}
         if len(matches) != 1:
             raise InputError(f"{place}: the label lies on {len(matches)} utterances. Put it on one speaker's.")
         if labels.setdefault(matches.pop(), int(label)) != int(label):
