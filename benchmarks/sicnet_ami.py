@@ -16,8 +16,8 @@ import egocache
 from egocache.cache_schema.dataset import select
 from egocache.cache_schema.leaks import tuning_groups
 from egocache.heads.runs.run import Run
-from egocache.heads.scoring.applied_run import AppliedRun
 from egocache.heads.scoring.metrics import mean_average_precision
+from egocache.heads.scoring.models import score_split
 from egocache.pipeline.backbones.roberta.dialogue import Age, Dialogue, Role
 
 # Each row's settings: those of `finetune roberta`, or those of the frozen stage.
@@ -73,7 +73,7 @@ def score(row: str, out: Path, device: str) -> np.ndarray:
     settings = {f"roberta.{key}": value for key, value in stage.items()}
     egocache.extract(stages=["roberta"], settings=settings, cache=cache, device=device)
     run = egocache.train_head("sicnet", out=out / "runs" / row, settings={"visual": False}, cache=cache, device=device)
-    scored = AppliedRun.of(Run(run.run), egocache.open(cache), "val", device, labelled=True, skip_incomplete=False)
+    scored = score_split([Run(run.run)], egocache.open(cache), "val", device)
     return scored.utterance_scores
 
 

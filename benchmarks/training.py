@@ -23,8 +23,7 @@ from egocache.cache_schema.coverage import entry_path
 from egocache.cache_schema.entry import EntryWriter, Steps
 from egocache.cache_schema.recipe import in_order
 from egocache.cache_schema.timing import frames_of
-from egocache.heads.batching import batches, bucket
-from egocache.heads.batching.in_memory import in_memory_if_small
+from egocache.heads.batching import batches, bucket, in_memory_if_small
 from egocache.heads.runs.scorer import Scorer
 from egocache.heads.training.setup import Setup, set_up
 from egocache.pipeline.extraction.graph import resolve

@@ -27,35 +27,29 @@ def open(cache: Location | None = None) -> Cache:
     return opened
 
 
-def run_and_cache(path: Location, cache: Location | None, trust_code: bool = False) -> tuple["Run", Cache]:
-    (run,), opened = runs_and_cache([path], cache, trust_code)
-    return run, opened
-
-
 def runs_and_cache(
     paths: Sequence[Location], cache: Location | None, trust_code: bool = False
 ) -> tuple[list["Run"], Cache]:
     """The runs, and the cache to score them on: the one that is named, or else the one with their own data."""
-    from egocache.heads.runs.own_data import find_own_cache, is_copy_of_own_data
     from egocache.heads.runs.run import Run
+    from egocache.heads.training.own_data import find_own_cache, is_copy_of_own_data
 
     runs = [Run(path, trust_code) for path in paths]
     if cache or not runs:
         return runs, open(cache)
     default = cache_path(None)
     # $EGOCACHE_CACHE may be an order or a standing default, so it is never taken over a run's own data unasked.
-    places = [default] if os.environ.get("EGOCACHE_CACHE") else []
-    owned = [find_own_cache(run, default) for run in runs]
-    places += [own for own in owned if own]
-    if not places or not (all(owned) or os.environ.get("EGOCACHE_CACHE")):
-        run = runs[owned.index(None)]
-        raise InputError(
-            f"{run.path} was trained from {run.config.cache}, and that data is neither there nor in {default}. "
-            "Name its new place, or other data to score, with --cache."
-        )
-    for run, own in zip(runs, owned, strict=True):
-        if own and own.resolve() != places[0].resolve() and not is_copy_of_own_data(run, places[0]):
+    chosen = from_environment = default if os.environ.get("EGOCACHE_CACHE") else None
+    for run in runs:
+        own = find_own_cache(run, default) or from_environment
+        if not own:
             raise InputError(
-                f"{run.path} was trained from {own}, and {places[0]} holds other data. Say which to score with --cache."
+                f"{run.path} was trained from {run.config.cache}, and that data is neither there nor in {default}. "
+                "Name its new place, or other data to score, with --cache."
             )
-    return runs, open(places[0])
+        chosen = chosen or own
+        if own.resolve() != chosen.resolve() and not is_copy_of_own_data(run, chosen):
+            raise InputError(
+                f"{run.path} was trained from {own}, and {chosen} holds other data. Say which to score with --cache."
+            )
+    return runs, open(chosen)

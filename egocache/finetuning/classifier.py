@@ -58,9 +58,6 @@ class Classifier(nn.Module):
             ids=(first, *(mask_id if hide and id_ not in marks else id_ for id_, hide in draws), last)
         )
 
-    def trained(self) -> dict[str, nn.Parameter]:
-        return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
-
     def new_parameters(self) -> set[Tensor]:
         return {*(table.shifts for table in self._tables().values()), *self.output.parameters()}
 
@@ -90,8 +87,8 @@ class _Shifted(nn.Module):
 
     def __init__(self, table: Tensor, traits: Tensor) -> None:
         super().__init__()
-        self.register_buffer("table", table.detach())
-        self.register_buffer("traits", traits.float())
+        self.register_buffer("table", table.detach(), persistent=False)
+        self.register_buffer("traits", traits.float(), persistent=False)
         self.shifts = nn.Parameter(torch.zeros(traits.shape[1], table.shape[1]))
 
     def forward(self, ids: Tensor) -> Tensor:

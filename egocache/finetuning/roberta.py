@@ -1,13 +1,17 @@
 """SICNet's first step (section 2.1): RoBERTa learns the labels from the dialogue, and is then frozen."""
 
-import json
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import numpy as np
 import torch
+from torch import Tensor
 
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.dataset import Example, select
@@ -15,12 +19,12 @@ from egocache.cache_schema.leaks import refuse_overlap, seen_in
 from egocache.cache_schema.reader import describe_gaps
 from egocache.cache_schema.recipe import Recipe
 from egocache.finetuning.classifier import Classifier
-from egocache.finetuning.learner import ClassifierLearner, Rows
 from egocache.finetuning.settings import FineTuneSettings
+from egocache.heads.batching import bucket
 from egocache.heads.training.folder import checked_folder, writing_to
-from egocache.heads.training.loop import best_record, train_to_best
-from egocache.heads.training.splits import check_seed, split_for_tuning
-from egocache.pipeline.backbones.roberta.context_tokens import ContextTokenizer
+from egocache.heads.training.loop import Learner, best_record, train_to_best
+from egocache.heads.training.setup import check_seed, labels_of, split_for_tuning
+from egocache.pipeline.backbones.roberta.context_tokens import Context, ContextTokenizer
 from egocache.pipeline.backbones.roberta.dialogue import Dialogue
 from egocache.pipeline.backbones.roberta.finetuned import FineTuning
 from egocache.pipeline.builtin.roberta import Roberta, RobertaSettings
@@ -31,14 +35,16 @@ from egocache.pipeline.extraction.request import Request
 from egocache.support.digests import digest_json, remembered_digest
 from egocache.support.errors import InputError, NotExtractedError
 from egocache.support.files import write_json
-from egocache.support.hardware import choose_device
+from egocache.support.hardware import choose_device, computing_in, training_dtype, upload
 from egocache.support.markers import Earlier
 from egocache.support.settings import as_options
-from egocache.support.terminal import log
+from egocache.support.terminal import log, progress
 
 (_TRANSCRIPT,) = Roberta.upstream
 _PLAN = "finetune.json"
 _CHECKPOINT = "checkpoint.safetensors"
+_ROUNDS_PER_EPOCH = 2
+_WARM_UP_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -66,8 +72,8 @@ def finetune_roberta(
     torch_device = choose_device(device)
     out = checked_folder(folder, _PLAN, "a folder that finetune made")
     # A setting that is newer than the folder keeps the value that its training began with.
-    begun = _read_plan(out)["plan"] if (out / _PLAN).exists() else FineTuneSettings.model_fields
-    earlier = {key: value for key, value in Earlier.values_in(FineTuneSettings).items() if key not in begun}
+    begun = _read_record(out).get("plan")
+    earlier = {key: value for key, value in Earlier.values_in(FineTuneSettings).items() if begun and key not in begun}
     settings = FineTuneSettings.parse({**earlier, **given}, "finetune roberta")
     examples = select(cache, "train", labelled=True, unknown_speakers=settings.unknown_speakers)
     parts = split_for_tuning(cache, examples)
@@ -75,41 +81,46 @@ def finetune_roberta(
     settings = settings.for_size(len(parts[0]))
     start = Roberta(RobertaSettings.model_validate({"model": settings.model}))
     start.check_length(settings.max_tokens)
-    seen_clips = sorted({example.clip for example in examples})
-    seen = seen_in(
-        cache.catalog, [cache.clip(clip) for clip in seen_clips], (cache.clip(e.clip).group for e in parts[0])
-    )
+    clips = sorted({example.clip for example in examples})
+    seen = seen_in(cache.catalog, list(map(cache.clip, clips)), (cache.clip(e.clip).group for e in parts[0]))
     seen |= start.fitted_on() or seen
     refuse_overlap(seen, cache.catalog, (clip for clip in cache.catalog.clips.values() if clip.split == "val"), "val")
-    transcript = _transcript(cache, seen_clips, device)
+    transcript = _transcript(cache, clips, device)
     tokenizer = ContextTokenizer(start.files()["tokenizer"], settings, settings.with_types)
-    training, tuning = (_rows(cache, transcript, part, tokenizer, settings.context_s) for part in parts)
+    dialogues = {clip: Dialogue.of(cache.entry(transcript, clip), cache.clip(clip).wearer) for clip in clips}
+    contexts = [[tokenizer(dialogues[e.clip].turns(e.span, settings.context_s)) for e in part] for part in parts]
 
     plan = settings.model_dump(mode="json", exclude={"preset"}) | {
         "model": digest_json([remembered_digest(path) for path in start.files().values()]),
         "seed": seed,
-        "data": digest_json([parts, training.contexts, tuning.contexts, transcript.key]),
+        "data": digest_json([parts, *contexts, transcript.key]),
     }
     with writing_to(out, tensorboard) as draw:
-        stored = _stored_plan(out, plan)
-        history = stored["history"]
+        record = _read_record(out) or {"plan": plan, "history": []}
+        if differing := [key for key in plan if (earlier | record["plan"]).get(key) != plan[key]]:
+            raise InputError(f"{out} was begun with other {', '.join(differing)}. Choose another --out.")
+        history = record["history"]
         if history and (out / "config.json").exists():
             log.info("%s has already finished", out)
             draw(history)
         else:
-            _refuse_foreign_weights(out, is_saving=bool(history) and (out / _CHECKPOINT).exists())
-            if not tuning.contexts:
+            # Until its training ends, finetune writes none of these files, so any that are there are the user's.
+            found = [name for name in ("config.json", "model.safetensors", "tokenizer.json") if (out / name).exists()]
+            if found and not (history and (out / _CHECKPOINT).exists()):
+                raise InputError(f"Fine-tuning would replace {out / found[0]}. Move it, or choose another --out.")
+            if not begun:
+                write_json(out / _PLAN, record)
+            if not parts[1]:
                 log.warning("No group can be held out for tuning, so the last weights are kept.")
             log.info("Fine-tuning on %d utterances, tuning on %d, into %s", *map(len, parts), out)
             torch.manual_seed(seed)
-            model = Classifier(start, settings, tokenizer)
-            learner = ClassifierLearner(model, settings, training, tuning, seed, torch_device)
+            model = Classifier(start, settings, tokenizer).to(torch_device)
             try:
-                history = train_to_best(learner, out / _CHECKPOINT, draw)
+                history = train_to_best(_learner(model, settings, parts, contexts, seed), out / _CHECKPOINT, draw)
             except KeyboardInterrupt:
                 log.warning("Repeat the command to resume.")
                 raise
-            write_json(out / _PLAN, stored | {"history": history})
+            write_json(out / _PLAN, record | {"history": history})
             model.save(out, FineTuning(settings.context, {_TRANSCRIPT: transcript.key}, seen))
         (out / _CHECKPOINT).unlink(missing_ok=True)
 
@@ -117,6 +128,52 @@ def finetune_roberta(
     options = as_options({"roberta.model": out} | _unusual_settings(transcript))
     command = cache.extract_command(["roberta"], *options)
     return FineTuned(str(out), len(parts[0]), len(parts[1]), best["epoch"], best.get("tuning_map"), command)
+
+
+def _learner(
+    model: Classifier,
+    settings: FineTuneSettings,
+    parts: Sequence[list[Example]],
+    contexts: Sequence[list[Context]],
+    seed: int,
+) -> Learner:
+    """Each round is half an epoch. The learning rates rise and then fall linearly."""
+    (training, tuning), (labels, tuning_labels) = contexts, map(labels_of, parts)
+    device, new = model.output.weight.device, model.new_parameters()
+    dtype = training_dtype(device, is_mixed=settings.precision == "auto")
+    groups = [{"params": [p for p in model.parameters() if (p in new) == is_new]} for is_new in (False, True)]
+    optimiser = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
+    rounds = []
+    for epoch in range(settings.epochs):
+        dealt = bucket([len(each.ids) for each in training], settings.batch_size, np.random.default_rng([seed, epoch]))
+        size = math.ceil(len(dealt) / _ROUNDS_PER_EPOCH)
+        rounds += [dealt[start : start + size] for start in range(0, len(dealt), size)]
+    *first_steps, step_count = accumulate(map(len, rounds), initial=0)
+    round_ends = [round(step / step_count * settings.epochs, 2) for step in [*first_steps[1:], step_count]]
+
+    def batches(index: int) -> Iterator[tuple[list[int], int]]:
+        torch.manual_seed(int(np.random.default_rng([seed, first_steps[index]]).integers(2**63)))
+        with progress(f"Fine-tuning to epoch {round_ends[index]:g}", len(rounds[index]), "batches") as advance:
+            for step, rows in enumerate(rounds[index], start=first_steps[index]):
+                share_done = (step + 0.5) / step_count
+                scale = min(share_done / _WARM_UP_SHARE, (1 - share_done) / (1 - _WARM_UP_SHARE))
+                optimiser.param_groups[0]["lr"] = scale * settings.learning_rate
+                optimiser.param_groups[1]["lr"] = scale * settings.new_learning_rate
+                yield rows, len(rows)
+                advance(1)
+
+    def loss(rows: list[int]) -> Tensor:
+        logits = model([training[row] for row in rows])
+        return torch.nn.functional.binary_cross_entropy_with_logits(logits, upload(labels[rows], device))
+
+    def tuning_logits() -> Tensor:
+        logits = torch.zeros(len(tuning))
+        with torch.no_grad(), computing_in(device, dtype):
+            for rows in bucket([len(each.ids) for each in tuning], settings.batch_size):
+                logits[rows] = model.eval()([tuning[row] for row in rows]).cpu()
+        return logits
+
+    return Learner(model, optimiser, dtype, round_ends, batches, loss, tuning_logits, tuning_labels)
 
 
 def _transcript(cache: Cache, clips: list[str], device: str) -> Recipe:
@@ -135,36 +192,12 @@ def _unusual_settings(transcript: Recipe) -> dict[str, object]:
     return {f"{transcript.stage}.{key}": value for key, value in settings.items() if value != defaults.get(key)}
 
 
-def _rows(
-    cache: Cache, transcript: Recipe, examples: Sequence[Example], tokenizer: ContextTokenizer, context_s: float
-) -> Rows:
-    clips = {example.clip for example in examples}
-    dialogues = {clip: Dialogue.of(cache.entry(transcript, clip), cache.clip(clip).wearer) for clip in clips}
-    contexts = [tokenizer(dialogues[clip].turns(span, context_s)) for clip, span, _ in examples]
-    return Rows(contexts, torch.tensor([example.label for example in examples], dtype=torch.float32))
-
-
-def _stored_plan(out: Path, plan: dict[str, Any]) -> dict[str, Any]:
-    """The contents of finetune.json, which is written if the folder is new. Another plan than this one is refused."""
-    if not (out / _PLAN).exists():
-        write_json(out / _PLAN, {"plan": plan, "history": []})
-    stored = _read_plan(out)
-    begun = Earlier.values_in(FineTuneSettings) | stored["plan"]
-    if differing := [key for key in plan if begun.get(key) != plan[key]]:
-        raise InputError(f"{out} was begun with other {', '.join(differing)}. Choose another --out.")
-    return stored
-
-
-def _read_plan(out: Path) -> dict[str, Any]:
+def _read_record(out: Path) -> dict[str, Any]:
+    """The plan that training began with, and its history once it has ended. Empty for a new folder."""
     try:
-        stored = json.loads((out / _PLAN).read_bytes())
-        return {**stored, "plan": dict(stored["plan"]), "history": list(stored["history"])}
+        record = msgspec.json.decode((out / _PLAN).read_bytes(), type=dict[str, Any])
+        return record | {"plan": dict(record["plan"]), "history": list(record["history"])}
+    except FileNotFoundError:
+        return {}
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{out / _PLAN} is damaged. Restore it, or choose another --out.") from None
-
-
-def _refuse_foreign_weights(out: Path, is_saving: bool) -> None:
-    """Until its training ends, finetune writes none of the model's files, so any that are there are the user's."""
-    found = [name for name in ("config.json", "model.safetensors", "tokenizer.json") if (out / name).exists()]
-    if found and not is_saving:
-        raise InputError(f"Fine-tuning would replace {out / found[0]}. Move that file, or choose another --out.")

@@ -11,8 +11,7 @@ from egocache.heads.head import HEADS
 from egocache.support.digests import digest_file, digest_json
 from egocache.support.errors import InputError
 from egocache.support.files import write_atomically
-from egocache.support.plugin_code import neighbours_of
-from egocache.support.registry import CODE
+from egocache.support.registry import CODE, neighbours_of
 from egocache.support.terminal import log, some
 from egocache.support.trust import is_trusted
 

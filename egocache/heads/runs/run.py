@@ -38,8 +38,6 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     cache: str
     cache_from_run: str = ""  # the same, relative to the run's folder
     data: str = ""  # digest of the training utterances, their labels and their entries
-    clips: list[str] = []  # those of the training and tuning utterances
-    labels: str = ""  # digest of those clips' utterances and labels
     skip_incomplete: bool = False
 
 

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from egocache.cache_schema.dataset import Batch, UtteranceDataset
 from egocache.cache_schema.recipe import Recipe
-from egocache.heads.batching import batches
-from egocache.heads.batching.in_memory import InMemory
+from egocache.heads.batching import InMemory, batches
 from egocache.heads.head import HEADS, Head, per_utterance
 from egocache.support.errors import InputError
 from egocache.support.registry import blamed

@@ -6,11 +6,12 @@ checkpoint is saved. A round's randomness comes from the seed and the round's nu
 
 import math
 import time
-from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,50 +23,42 @@ from egocache.support.errors import EgocacheError
 from egocache.support.hardware import computing_in
 from egocache.support.terminal import log
 
-Rows = TypeVar("Rows")
 Record = dict[str, Any]  # one round's losses, tuning mAP and time
 
 
-class Learner(ABC, Generic[Rows]):
-    """A model with its data. Set the attributes and write the abstract methods; `train_to_best` does the rest."""
+@dataclass(frozen=True)
+class Learner:
+    """A model, and how it learns from its data."""
 
     model: nn.Module
     optimiser: torch.optim.Optimizer
-    device: torch.device
     dtype: torch.dtype  # of matrix products
     round_ends: list[float]  # the number of epochs that are done when each round ends
+    batches: Callable[[int], Iterable[tuple[Any, int]]]  # seeds a round, and gives each of its batches with its size
+    loss: Callable[[Any], Tensor]  # of a batch
+    tuning_logits: Callable[[], Tensor]
+    tuning_labels: Tensor  # empty if there is no tuning split
     patience: float = math.inf  # rounds without a gain before stopping
     max_gradient_norm: float = 1.0
-
-    @abstractmethod
-    def batches(self, round_index: int) -> Iterable[tuple[Rows, int]]:
-        """Seeds the round, and gives each of its batches with the number of rows in it."""
-
-    @abstractmethod
-    def loss(self, batch: Rows) -> Tensor: ...
-
-    @abstractmethod
-    def tuning_logits(self) -> tuple[Tensor, Tensor] | None:
-        """The tuning split's logits and labels, or None if there is no tuning split."""
-
-    def state(self) -> dict[str, Tensor]:
-        """The part of the model that training changes."""
-        return self.model.state_dict()
-
-    def explaining_errors(self) -> AbstractContextManager[None]:
-        """Surrounds the forward and backward pass."""
-        return nullcontext()
+    explaining_errors: Callable[[], AbstractContextManager[None]] = nullcontext  # of the forward and backward pass
 
 
-def train_to_best(learner: Learner[Rows], checkpoint: Path, on_round: Callable[[list[Record]], None]) -> list[Record]:
+def train_to_best(learner: Learner, checkpoint: Path, on_round: Callable[[list[Record]], None]) -> list[Record]:
     """Trains to the end, from the checkpoint if there is one, and leaves the model with its best round's weights.
 
     `on_round` gets the history whenever it has been saved, and the whole history is returned.
     """
-    best: dict[str, Tensor] = {}
+    model, optimiser = learner.model, learner.optimiser
+    saved: dict[str, dict[str, Tensor]] = defaultdict(dict)  # "last", "best", and each parameter's moments by its index
     history: list[Record] = []
     if checkpoint.exists():
-        best, history = _restore(learner, checkpoint)
+        tensors, history = read_tensors(checkpoint)
+        for key, tensor in tensors.items():
+            part, _, name = key.partition("/")
+            saved[part][name] = tensor
+        model.load_state_dict(saved["last"])
+        moments = {int(part): state for part, state in saved.items() if part.isdecimal()}
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
         log.info("Resuming after epoch %g", history[-1]["epoch"])
         on_round(history)
 
@@ -74,30 +67,34 @@ def train_to_best(learner: Learner[Rows], checkpoint: Path, on_round: Callable[[
             break
         started_s = time.perf_counter()
         record: Record = {"epoch": learner.round_ends[index], "loss": train_round(learner, index)}
-        if tuning := learner.tuning_logits():
-            record |= _tuning_scores(*tuning)
+        if len(labels := learner.tuning_labels):
+            logits = learner.tuning_logits()
+            slope, offset = fit_platt(logits, labels)  # so that the loss judges the ranking, and not the confidence
+            loss = nn.functional.binary_cross_entropy_with_logits(slope * logits + offset, labels)
+            record |= {"tuning_loss": loss.item(), "tuning_map": mean_average_precision(labels.numpy(), logits.numpy())}
         log.info("  ".join(f"{name} {value:.4g}" for name, value in record.items() if value is not None))
         record["seconds"] = round(time.perf_counter() - started_s, 3)
         history.append(record)
         if best_record(history) is record:
-            best = {name: tensor.clone() for name, tensor in learner.state().items()}
-        parts = {"last": learner.state(), "best": best, **learner.optimiser.state_dict()["state"]}
+            saved["best"] = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        parts = {"last": model.state_dict(), "best": saved["best"], **optimiser.state_dict()["state"]}
         tensors = {f"{part}/{name}": tensor for part, state in parts.items() for name, tensor in state.items()}
         write_tensors(checkpoint, tensors, history)
         on_round(history)
 
-    learner.model.load_state_dict(best, strict=False)
+    model.load_state_dict(saved["best"])
     return history
 
 
-def train_round(learner: Learner[Rows], index: int) -> float:
+def train_round(learner: Learner, index: int) -> float:
     """Returns the mean loss."""
     learner.model.train()
-    total, row_count = torch.zeros((), device=learner.device), 0
+    device = next(learner.model.parameters()).device
+    total, row_count = torch.zeros((), device=device), 0
     for batch, size in learner.batches(index):
         learner.optimiser.zero_grad()
         with learner.explaining_errors():
-            with computing_in(learner.device, learner.dtype):
+            with computing_in(device, learner.dtype):
                 loss = learner.loss(batch)
             loss.backward()
         nn.utils.clip_grad_norm_(learner.model.parameters(), learner.max_gradient_norm, foreach=True)
@@ -112,22 +109,3 @@ def train_round(learner: Learner[Rows], index: int) -> float:
 def best_record(history: list[Record]) -> Record:
     """The round with the lowest tuning loss, which is steadier than tuning mAP. Without a tuning split, the last."""
     return min(reversed(history), key=lambda record: record.get("tuning_loss", 0))
-
-
-def _restore(learner: Learner[Rows], checkpoint: Path) -> tuple[dict[str, Tensor], list[Record]]:
-    """Sets the model's and the optimiser's state. Returns the best state so far, and the history."""
-    tensors, history = read_tensors(checkpoint)
-    parts: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in tensors.items():
-        part, _, name = key.partition("/")
-        parts.setdefault(part, {})[name] = tensor
-    learner.model.load_state_dict(parts["last"], strict=False)
-    moments = {int(part): state for part, state in parts.items() if part.isdecimal()}
-    learner.optimiser.load_state_dict(learner.optimiser.state_dict() | {"state": moments})
-    return parts["best"], history
-
-
-def _tuning_scores(logits: Tensor, labels: Tensor) -> Record:
-    slope, offset = fit_platt(logits, labels)  # so that the loss judges the ranking, and not the confidence
-    loss = nn.functional.binary_cross_entropy_with_logits(slope * logits + offset, labels)
-    return {"tuning_loss": loss.item(), "tuning_map": mean_average_precision(labels.numpy(), logits.numpy())}

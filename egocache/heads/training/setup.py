@@ -1,24 +1,23 @@
-"""All that is decided, and checked, before a head's first training step."""
+"""All that is decided, and checked, before a head's first training step: settings, inputs, splits and folds."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from functools import reduce
-from operator import or_
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
+import torch
 
 from egocache.cache_schema.cache import Cache
-from egocache.cache_schema.dataset import UtteranceDataset, select
-from egocache.cache_schema.leaks import refuse_overlap, seen_in
+from egocache.cache_schema.dataset import Example, UtteranceDataset, select
+from egocache.cache_schema.leaks import refuse_overlap, seen_in, tuning_groups
+from egocache.cache_schema.reader import Reader
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.seen import Seen
 from egocache.heads.head import HEADS, HeadSettings, dataset_for
 from egocache.heads.inputs import describe_stand_ins, find_recipes, settings_for
 from egocache.heads.runs.code import digest_of_head
-from egocache.heads.runs.own_data import digest_labels
 from egocache.heads.runs.run import Config, Run
-from egocache.heads.training.splits import check_seed, deal_folds, split_for_tuning
 from egocache.support.digests import digest_json
 from egocache.support.errors import InputError
 from egocache.support.markers import Earlier
@@ -34,7 +33,11 @@ class Setup:
     seen: Seen
     training: UtteranceDataset
     tuning: UtteranceDataset
-    fold: Collection[str] = ()  # the groups that cross-validation leaves out
+    fold: Collection[str]  # the groups that cross-validation leaves out
+
+    @property
+    def whole(self) -> UtteranceDataset:
+        return self.training.subset([*self.training.examples, *self.tuning.examples])
 
 
 def set_up(
@@ -74,38 +77,88 @@ def set_up(
     return setup
 
 
-def set_up_folds(whole: Setup, count: int) -> list[Setup]:
+def set_up_folds(setup: Setup, count: int) -> list[Setup]:
     """For each fold, the same training without that fold's groups. Each has its own tuning split among the rest."""
-    cache, setups = whole.training.cache, []
-    examples = sorted([*whole.training.examples, *whole.tuning.examples], key=lambda example: example.clip)
-    for number, fold in enumerate(deal_folds(cache, count), start=1):
-        for recipe in in_order(whole.recipes.values()):
+    cache, setups = setup.training.cache, []
+    examples = select(cache, "train", labelled=True, unknown_speakers=setup.settings.unknown_speakers)
+    examples = [example for example in examples if example.clip not in setup.training.skipped_clips]
+    for number, fold in enumerate(_deal_folds(cache, count), start=1):
+        for recipe in in_order(setup.recipes.values()):
             if recipe.fitted_on and (groups := fold.intersection(recipe.fitted_on.groups)):
                 raise InputError(
                     f"--folds: {recipe.name} was fitted on group {min(groups)} of the train split, so that group's "
                     "score would be too high. Cross-validate with frozen features, or with ones fitted on other data."
                 )
-        rest = whole.training.subset(e for e in examples if cache.clip(e.clip).group not in fold)
-        setups.append(_with_data(whole.config, whole.settings, rest, fold))
+        rest = setup.training.subset(e for e in examples if cache.clip(e.clip).group not in fold)
+        setups.append(_with_data(setup.config, setup.settings, rest, fold))
         scored = (clip for clip in cache.catalog.clips.values() if clip.split == "train" and clip.group in fold)
         refuse_overlap(setups[-1].seen, cache.catalog, scored, f"train, fold {number}")
     return setups
 
 
+def _deal_folds(cache: Reader, count: int) -> list[set[str]]:
+    """The groups of each fold. They depend on the catalog alone, so every head and seed gets the same folds."""
+    examples = select(cache, "train", labelled=True, unknown_speakers=True)
+    sizes = Counter(cache.catalog.clips[example.clip].group for example in examples)
+    if not 2 <= count <= len(sizes):
+        raise InputError(
+            f"--folds {count}: cross-validation needs at least 2 folds and a group for each, and the number of "
+            f"groups in the train split is {len(sizes)}."
+        )
+    folds: list[set[str]] = [set() for _ in range(count)]
+    for group in sorted(sizes, key=lambda group: (-sizes[group], digest_json(group))):  # each joins the smallest fold
+        min(folds, key=lambda fold: sum(sizes[each] for each in fold)).add(group)
+    return folds
+
+
 def _with_data(config: Config, settings: HeadSettings, data: UtteranceDataset, fold: Collection[str] = ()) -> Setup:
     cache, recipes = data.cache, data.recipes
-    clips = [cache.clip(clip) for clip in data.clips]
-    seen = reduce(or_, (r.fitted_on for r in in_order(recipes.values()) if r.fitted_on), seen_in(cache.catalog, clips))
-    training, tuning = map(data.subset, split_for_tuning(cache, data.examples, seen.learned_groups, fold))
-    tuning = tuning.reading(role for role in recipes if role not in config.training_only)
+    seen = seen_in(cache.catalog, [cache.clip(clip) for clip in data.clips])
+    for recipe in in_order(recipes.values()):
+        seen |= recipe.fitted_on or seen
+    parts = split_for_tuning(cache, data.examples, seen.learned_groups, fold)
+    digest = digest_data(cache, parts, recipes.values(), data.turns > 0, settings.reads_word_cues())
+    tuning = data.subset(parts[1]).reading(role for role in recipes if role not in config.training_only)
+    config = msgspec.structs.replace(config, data=digest)
+    return Setup(config, settings, recipes, seen, data.subset(parts[0]), tuning, fold)
 
-    entries = [recipe.entry_key(clip.facets) for recipe in recipes.values() for clip in clips]
-    context = [(clip.annotations["spans"], clip.wearer) for clip in clips] if data.turns else []
-    context += [(clip.annotations["text"], "") for clip in clips] if settings.reads_word_cues() else []
-    config = msgspec.structs.replace(
-        config,
-        data=digest_json([training.examples, tuning.examples, entries, context]),
-        clips=data.clips,
-        labels=digest_labels(cache.catalog, data.clips),
-    )
-    return Setup(config, settings, recipes, seen, training, tuning, fold)
+
+def split_for_tuning(
+    cache: Reader, examples: Sequence[Example], learned_groups: Collection[str] = (), fold: Collection[str] = ()
+) -> tuple[list[Example], list[Example]]:
+    """The examples to learn from, and those to choose the best weights on.
+
+    Args:
+        learned_groups: groups whose labels a fine-tuned input has learned, which makes them useless for tuning.
+        fold: groups that cross-validation has taken out of the training split.
+    """
+    clips = {name: clip for name, clip in cache.catalog.clips.items() if clip.group not in fold}
+    held_out = tuning_groups(replace(cache.catalog, clips=clips)) - set(learned_groups)
+    training = [example for example in examples if clips[example.clip].group not in held_out]
+    if len({example.label for example in training}) < 2:
+        raise InputError(
+            "Training needs both labels, 1 and 0, outside the groups that are held out. Label more utterances in the "
+            "train split, and ingest again."
+        )
+    return training, [example for example in examples if clips[example.clip].group in held_out]
+
+
+def digest_data(
+    cache: Reader, parts: Sequence[list[Example]], recipes: Iterable[Recipe], has_turns: bool, has_words: bool
+) -> str:
+    """Identifies all that a run learns from. `parts` are its training and its tuning utterances."""
+    names = {example.clip for part in parts for example in part}
+    clips = [cache.clip(name) for name in cache.catalog.clips if name in names]
+    entries = [recipe.entry_key(clip.facets) for recipe in recipes for clip in clips]
+    turns = [(clip.annotations["spans"], clip.wearer) for clip in clips if has_turns]
+    words = [(clip.annotations["text"], "") for clip in clips if has_words]
+    return digest_json([*parts, entries, turns + words])
+
+
+def labels_of(examples: Iterable[Example]) -> torch.Tensor:
+    return torch.tensor([example.label for example in examples], dtype=torch.float32)
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**63:
+        raise InputError(f"--seed {seed}: give a whole number from 0 up to 2^63.")

@@ -2,27 +2,31 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from torch.optim import AdamW
 
 from egocache.cache_schema.cache import Cache
-from egocache.cache_schema.dataset import select
+from egocache.cache_schema.dataset import Batch, UtteranceDataset, select
 from egocache.cache_schema.upkeep.garbage import protect
+from egocache.heads.batching import batches, in_memory_if_small
 from egocache.heads.head import HEADS, dataset_for
 from egocache.heads.inputs import silent_wearer_warning
-from egocache.heads.runs.run import Config, Folds, Run
+from egocache.heads.runs.run import Config, Folds, Run, write_tensors
 from egocache.heads.runs.scorer import Scorer
-from egocache.heads.training.fitting import fit
 from egocache.heads.training.folder import checked_folder, writing_to
-from egocache.heads.training.loop import Record
-from egocache.heads.training.setup import Setup, set_up, set_up_folds
+from egocache.heads.training.loop import Learner, Record, train_round, train_to_best
+from egocache.heads.training.overconfidence import swap_shares, swapped
+from egocache.heads.training.setup import Setup, labels_of, set_up, set_up_folds
 from egocache.support.errors import InputError
-from egocache.support.hardware import choose_device
+from egocache.support.hardware import choose_device, training_dtype
 from egocache.support.registry import name_of
-from egocache.support.terminal import log
+from egocache.support.terminal import log, progress
 
 
 def train(
@@ -84,7 +88,66 @@ def _train_into(run: Run, cache: Cache, setup: Setup, device: torch.device, tens
         log.info("Training %s on %d utterances, tuning on %d, into %s", name_of(config.head), *counts, run.path)
         torch.manual_seed(config.seed)
         scorer = Scorer(config.head, config.settings, setup.recipes).to(device)
-        fit(scorer, setup.training, setup.tuning, run, config.seed, on_epoch)
+        fit(scorer, setup, run.checkpoint, on_epoch)
+        write_tensors(run.weights, scorer.state_dict())
+        run.checkpoint.unlink(missing_ok=True)
+
+
+def fit(scorer: Scorer, setup: Setup, checkpoint: Path, on_epoch: Callable[[list[Record]], None]) -> None:
+    """Takes statistics, trains to the end from the checkpoint if there is one, and calibrates."""
+    settings, training, tuning, seed = setup.settings, setup.training, setup.tuning, setup.config.seed
+    swaps = swap_shares(training, tuning) if settings.swap_overconfident else {}
+    if not checkpoint.exists():
+        with scorer.blamed():
+            scorer.head.fit(training)
+
+    if any(parameter.requires_grad for parameter in scorer.parameters()):
+        train_to_best(_learner(scorer, training, tuning, swaps, seed), checkpoint, on_epoch)
+        if settings.final_epochs and len(tuning):
+            # These store no checkpoint: after an interruption they start again from the best weights.
+            log.info("Finishing with %d epochs on all of train, the tuning split included", settings.final_epochs)
+            learner = _learner(scorer, setup.whole, tuning.subset([]), swaps, seed)
+            for index in range(settings.final_epochs):
+                learner.optimiser.param_groups[0]["lr"] /= 2  # no selection follows, so the weights must settle
+                train_round(learner, settings.epochs + index)
+
+    if settings.calibrate:
+        torch.manual_seed(seed)
+        is_unseen = len(tuning) > 0 and not settings.final_epochs
+        data = tuning if is_unseen else setup.whole
+        logits = scorer.logits(data, partial(swapped, shares={} if is_unseen else swaps))
+        scorer.calibrate(logits.utterances, labels_of(data.examples), may_sharpen=is_unseen)
+
+
+def _learner(
+    scorer: Scorer, training: UtteranceDataset, tuning: UtteranceDataset, swaps: Mapping[str, float], seed: int
+) -> Learner:
+    """Each round is an epoch."""
+    settings, device = scorer.head.settings, scorer.slope.device
+    training_rows, tuning_rows = in_memory_if_small(training, device), in_memory_if_small(tuning, device)
+
+    def epoch(index: int) -> Iterator[tuple[Batch, int]]:
+        rng, previous = np.random.default_rng([seed, index + 1]), None
+        torch.manual_seed(int(rng.integers(2**63)))
+        with progress(f"Epoch {index + 1}", len(training), "utterances") as advance:
+            for batch in batches(training_rows, settings.batch_size, device, rng, settings.pool_batches):
+                yield swapped(batch, swaps, previous), len(batch.ids)
+                previous = batch
+                advance(len(batch.ids))
+
+    return Learner(
+        model=scorer,
+        optimiser=AdamW(scorer.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True),
+        dtype=training_dtype(device, settings.mixed_precision),
+        round_ends=list(range(1, settings.epochs + 1)),
+        batches=epoch,
+        loss=scorer.head.loss,
+        tuning_logits=lambda: scorer.logits(tuning_rows).utterances,
+        tuning_labels=labels_of(tuning.examples),
+        patience=settings.patience,
+        max_gradient_norm=settings.max_gradient_norm,
+        explaining_errors=scorer.blamed,
+    )
 
 
 def _score_fold(run: Run, setup: Setup, device: torch.device) -> dict[str, float]:
@@ -102,10 +165,9 @@ def _score_fold(run: Run, setup: Setup, device: torch.device) -> dict[str, float
 
 def _describe_data(setup: Setup) -> None:
     training, tuning = setup.training, setup.tuning
-    whole = training.subset([*training.examples, *tuning.examples])
     for sentence in setup.config.stand_ins.values():
         log.warning("%s", sentence)
-    if warning := silent_wearer_warning(setup.settings, whole):
+    if warning := silent_wearer_warning(setup.settings, setup.whole):
         log.warning("%s", warning)
     if not len(tuning):
         log.warning("No group can be held out for tuning: the last epoch is kept, and calibrated on train.")
@@ -116,7 +178,7 @@ def _describe_data(setup: Setup) -> None:
     if setup.settings.reads_word_cues():
         log.info("Input words is a few cues from the dataset's text, where it has any")
     for role, recipe in training.recipes.items():
-        missing = whole.missing_shares(role).mean()
+        missing = setup.whole.missing_shares(role).mean()
         say = log.warning if missing > 0.9 else log.info
         say("Input %s is %s; %.0f%% of it is masked", role, recipe.name, 100 * missing)
 

@@ -14,7 +14,7 @@ from egocache import View
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.dataset import Example, Item, collate
 from egocache.cache_schema.views import Turns
-from egocache.heads.batching import in_memory
+from egocache.heads import batching
 from egocache.heads.builtin.social import Social
 from egocache.heads.runs.run import Run
 from egocache.heads.training.overconfidence import swap_shares
@@ -119,22 +119,22 @@ def test_features_that_memorised_their_training_rows_do_not_mislead_the_head(ans
     assert "elsewhere" in Run(guarded.run).seen.clips
 
 
-def test_held_batches_equal_those_read_from_disk(learnable, monkeypatch):
+def test_batches_from_memory_equal_those_read_from_disk(learnable, monkeypatch):
     views = {"colour": View(window_s=1, people="all", rate_hz=5), "grey": View(window_s=0.7)}
     data = egocache.open().dataset(["loudness", "colour", "grey"], view=views, turns=4, unknown_speakers=True)
-    held, rows = in_memory.in_memory_if_small(data, torch.device("cpu")), [40, 0, 3, 77, 12]
-    found, expected = held.batch(rows), data.collate([data[row] for row in rows])
+    loaded, rows = batching.in_memory_if_small(data, torch.device("cpu")), [40, 0, 3, 77, 12]
+    found, expected = loaded.batch(rows), data.collate([data[row] for row in rows])
     assert found.ids == expected.ids
     parts = [[b.labels, b.frames, *map(vars, b.streams.values())] for b in (found, expected)]
     torch.testing.assert_close(*parts, rtol=0, atol=0)
-    monkeypatch.setattr(in_memory, "_MOST_HOST_BYTES", 1000)
-    assert in_memory.in_memory_if_small(data, torch.device("cpu")) is data
+    monkeypatch.setattr(batching, "_MOST_HOST_BYTES", 1000)
+    assert batching.in_memory_if_small(data, torch.device("cpu")) is data
 
 
-def test_held_means_keep_their_precision_after_utterances_with_nothing_to_average(learnable, monkeypatch):
+def test_means_in_memory_keep_their_precision_after_utterances_with_nothing_to_average(learnable, monkeypatch):
     data = egocache.open().dataset(["colour"], view=View(pool="mean"), unknown_speakers=True)
     data = data.subset(sorted(data.examples, key=lambda example: data.read("colour", example).present.any()))
     assert (data[0].features["colour"].values.dtype, data[-1].features["colour"].values.dtype) == ("float16", "float32")
-    monkeypatch.setattr(in_memory, "_CHUNK_UTTERANCES", 1)
-    held = in_memory.in_memory_if_small(data, torch.device("cpu")).batch(list(range(len(data))))
-    assert held["colour"].values.equal(data.collate(list(data))["colour"].values)
+    monkeypatch.setattr(batching, "_CHUNK_UTTERANCES", 1)
+    loaded = batching.in_memory_if_small(data, torch.device("cpu")).batch(list(range(len(data))))
+    assert loaded["colour"].values.equal(data.collate(list(data))["colour"].values)

@@ -17,7 +17,7 @@ from egocache.heads.batching import bucket
 from egocache.heads.runs.run import Run
 from egocache.heads.runs.scorer import fit_platt
 from egocache.heads.scoring.metrics import mean_average_precision
-from egocache.heads.training import fitting
+from egocache.heads.training import train as training
 from egocache.support.errors import InputError, NotExtractedError
 
 SMALL = {**CHEAP_INPUTS, "width": 16, "cross_layers": 1, "epochs": 3, "learning_rate": 0.01}
@@ -212,7 +212,7 @@ def test_larger_pools_pad_less():
 
 def test_mixed_precision_is_for_training_alone(learnable, monkeypatch):
     monkeypatch.setattr(
-        fitting, "training_dtype", lambda device, is_mixed: torch.bfloat16 if is_mixed else torch.float32
+        training, "training_dtype", lambda device, is_mixed: torch.bfloat16 if is_mixed else torch.float32
     )
     seen = set()
 
