@@ -109,7 +109,7 @@ def render(media: Media, annotator: Annotator, output: Output) -> bool:
         video.codec_context.colorspace, video.thread_type = Colorspace.ITU709, "AUTO"
         streams: dict[type, Any] = {av.VideoFrame: video}
         if first_sound := next(sounds, None):
-            streams[av.AudioFrame] = file.add_stream("aac", _SOUND_HZ, layout="mono")
+            streams[av.AudioFrame] = file.add_stream("aac", _SOUND_HZ, layout="stereo")
             sounds = chain([first_sound], sounds)
         for frame in heapq.merge(chain([first_picture], pictures), sounds, key=attrgetter("time")):
             file.mux(streams[type(frame)].encode(frame))
@@ -145,8 +145,9 @@ def _pictures(media: Media, annotator: Annotator) -> Generator[av.VideoFrame, No
 
 
 def _sounds(media: Media) -> Iterator[av.AudioFrame]:
-    """The mix that the stages heard, unbroken from time zero."""
-    for second, sound in enumerate(whole_sound(media, _SOUND_HZ, _SOUND_HZ)):
-        frame = av.AudioFrame.from_ndarray(sound.waveform[None], "fltp", "mono")
+    """The tracks that the stages heard, in stereo, unbroken from time zero."""
+    sides = (whole_sound(media, _SOUND_HZ, _SOUND_HZ, side) for side in (0, 1))
+    for second, (left, right) in enumerate(zip(*sides, strict=True)):
+        frame = av.AudioFrame.from_ndarray(np.stack([left.waveform, right.waveform]), "fltp", "stereo")
         frame.sample_rate, frame.pts, frame.time_base = _SOUND_HZ, second * _SOUND_HZ, Fraction(1, _SOUND_HZ)
         yield frame

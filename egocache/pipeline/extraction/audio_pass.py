@@ -1,7 +1,7 @@
 """One pass over a clip's sound, which feeds all of its audio stages."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -57,8 +57,16 @@ def run(tasks: Sequence[Task]) -> None:
                 listener.take(chunk, share_per_window=1 / len(windows))
     for listener in listeners:
         listener.finish()
-        if media:
-            listener.task.warnings += _warnings(media, listener.unheard_s)
+        if media and listener.unheard_s > _NEGLIGIBLE_S:
+            listener.task.warnings.append(
+                f"{(media.sound or media).path} has no sound for {listener.unheard_s:.1f} s of speech, or only damaged "
+                "sound; those steps are masked"
+            )
+    if media and not media.sound_tracks and len(tracks := tracks_of(media)) > 1:
+        tasks[0].warnings.append(
+            f"sound tracks {', '.join(str(track + 1) for track in sorted(tracks))} of {(media.sound or media).path} "
+            "are mixed, as each holds sound of its own. To choose among them, use the column `audio_track` of clips.csv"
+        )
 
 
 def _decode(media: Media | None, windows: list[Window]) -> Generator[list[_Decoded], None, None]:
@@ -69,17 +77,6 @@ def _decode(media: Media | None, windows: list[Window]) -> Generator[list[_Decod
         for w, sound in zip(windows, sounds_at(media, (window.samples for window in windows)), strict=True)
     )
     return batched(decoded, _CHUNK_WINDOWS)
-
-
-def _warnings(media: Media, unheard_s: float) -> Iterator[str]:
-    path = (media.sound or media).path
-    if unheard_s > _NEGLIGIBLE_S:
-        yield f"{path} has no sound for {unheard_s:.1f} s of speech, or only damaged sound; those steps are masked"
-    if not media.sound_tracks and len(tracks := tracks_of(media)) > 1:
-        yield (
-            f"sound tracks {', '.join(str(track + 1) for track in sorted(tracks))} of {path} are mixed, as each holds "
-            "sound of its own. To choose among them, use the column `audio_track` of clips.csv"
-        )
 
 
 class _Listener:

@@ -30,6 +30,7 @@ from egocache.support.recordings.survey import Transfer
 _CHUNK_FACES = 128
 _CHUNK_FRAMES = 4096  # bounds the masked rows that a chunk holds
 
+_Faces = list[dict[int, Face]]  # for each task, by row
 _NamedSteps = tuple[Sequence[object], Steps]  # the people whom the tracks count (stages differ in those), and steps
 
 
@@ -43,6 +44,7 @@ class Wanted:
     frame: npt.NDArray[np.int64]
     box: Floats  # [row, 4]; NaN where the face is not in view
     is_estimated: npt.NDArray[np.bool_]
+    lost: Counter[str]  # the boxes that gave no face, by reason
 
     @classmethod
     def by(cls, stage: FaceStage, clip: ClipData) -> "Wanted":
@@ -51,7 +53,7 @@ class Wanted:
         frame, box, is_estimated = map(np.concatenate, zip(nobody, *seen.values(), strict=True))
         track = np.arange(len(seen)).repeat([len(own.frame) for own in seen.values()])
         order = frame.argsort(kind="stable")
-        return cls(stage, list(seen), track[order], frame[order], box[order], is_estimated[order])
+        return cls(stage, list(seen), track[order], frame[order], box[order], is_estimated[order], Counter())
 
     @property
     def has_box(self) -> npt.NDArray[np.bool_]:
@@ -59,13 +61,6 @@ class Wanted:
 
     def rows_in(self, start_frame: int, stop_frame: int) -> range:
         return range(*self.frame.searchsorted((start_frame, stop_frame)))
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    frames: range
-    faces: list[dict[int, Face]]  # for each task, by row
-    lost: list[Counter[str]]  # for each task, the boxes that gave no face, by reason
 
 
 def run(tasks: Sequence[Task]) -> None:
@@ -77,20 +72,18 @@ def run(tasks: Sequence[Task]) -> None:
     if media and not tasks[0].clip.is_detected:
         people = {own.people[track] for own in wanted for track in np.unique(own.track[own.has_box])}
         tasks[0].warnings += check_face_boxes(media, tasks[0].clip.faces, people, tasks[0].loaded.runtime)
-    lost: list[Counter[str]] = [Counter() for _ in tasks]
     chunk_faces = max(_CHUNK_FACES, *(task.loaded.runtime.batch_size for task in tasks))
 
-    for chunk in prefetched(_decode(media, wanted, chunk_faces)):
-        lost = [before + now for before, now in zip(lost, chunk.lost, strict=True)]
+    for frames, all_faces in prefetched(_decode(media, wanted, chunk_faces)):
         fresh: dict[str, _NamedSteps] = {}  # by key: a pass can hold two recipes of one stage
-        for task, own, faces in zip(tasks, wanted, chunk.faces, strict=True):
-            rows = own.rows_in(chunk.frames.start, chunk.frames.stop)
+        for task, own, faces in zip(tasks, wanted, all_faces, strict=True):
+            rows = own.rows_in(frames.start, frames.stop)
             with task.timed():
                 fresh[task.loaded.recipe.key] = own.people, task.writer.append(_encode(task, own, rows, faces, fresh))
             task.on_progress(len(rows) / max(len(own.frame), 1))
 
-    for task, own, counts in zip(tasks, wanted, lost, strict=True):
-        task.warnings += [f"{count:,} face boxes {why}; those frames are masked" for why, count in counts.items()]
+    for task, own in zip(tasks, wanted, strict=True):
+        task.warnings += [f"{count:,} face boxes {why}; those frames are masked" for why, count in own.lost.items()]
         if media and len(task.clip.faces) and len(own.frame) and not (own.has_box.any() or task.clip.is_detected):
             task.warnings.append(
                 "it has face boxes, and none on a speaker while they speak; every frame is masked. Check that "
@@ -98,35 +91,30 @@ def run(tasks: Sequence[Task]) -> None:
             )
 
 
-def _runs_of_frames(wanted: list[Wanted], chunk_faces: int) -> Generator[range, None, None]:
-    """Splits the clip into runs of frames, in each of which no task has much more than `chunk_faces` boxes."""
+def _decode(media: Media | None, wanted: list[Wanted], chunk_faces: int) -> Generator[tuple[range, _Faces], None, None]:
+    """Cuts the faces out, in chunks in each of which no task has much more than `chunk_faces` of them."""
     boxed = [own.frame[own.has_box] for own in wanted]
+    decoded = np.unique(np.concatenate(boxed))
+    pictures = pictures_at(media, decoded.tolist(), tone_map=False) if media else iter(())
     start, end = 0, max(int(own.frame.max(initial=-1)) for own in wanted) + 1
     while start < end:
         stop = min(end, start + _CHUNK_FRAMES)
         for frames in boxed:
             if (first_too_many := frames.searchsorted(start) + chunk_faces) < len(frames):
                 stop = min(stop, max(int(frames[first_too_many]) // BLOCK_FRAMES * BLOCK_FRAMES, start + BLOCK_FRAMES))
-        yield range(start, stop)
-        start = stop
-
-
-def _decode(media: Media | None, wanted: list[Wanted], chunk_faces: int) -> Generator[_Chunk, None, None]:
-    boxed = np.unique(np.concatenate([own.frame[own.has_box] for own in wanted]))
-    pictures = pictures_at(media, boxed.tolist(), tone_map=False) if media else iter(())
-    for frames in _runs_of_frames(wanted, chunk_faces):
-        chunk = _Chunk(frames, [{} for _ in wanted], [Counter() for _ in wanted])
+        faces: _Faces = [{} for _ in wanted]
         if media:
-            for frame in boxed[slice(*boxed.searchsorted((frames.start, frames.stop)))]:
-                _add_faces(chunk, media, wanted, frame, next(pictures))
-        yield chunk
+            for frame in decoded[slice(*decoded.searchsorted((start, stop)))]:
+                _add_faces(faces, media, wanted, frame, next(pictures))
+        yield range(start, stop), faces
+        start = stop
     next(pictures, None)  # closes the file; or, if no picture was wanted, checks that it can be opened
 
 
-def _add_faces(chunk: _Chunk, media: Media, wanted: list[Wanted], frame: int, picture: Picture | None) -> None:
+def _add_faces(to: _Faces, media: Media, wanted: list[Wanted], frame: int, picture: Picture | None) -> None:
     taken: dict[object, Face | None] = {}  # stages that cut a face in the same way share it
-    for own, faces, lost in zip(wanted, chunk.faces, chunk.lost, strict=True):
-        stage = own.stage
+    for own, faces in zip(wanted, to, strict=True):
+        stage, lost = own.stage, own.lost
         way = (stage.needs_picture, stage.settings.picture_edge) if type(stage).cut is FaceStage.cut else stage
         for row in own.rows_in(frame, frame + 1):
             if np.isnan(own.box[row, 0]):
@@ -156,12 +144,8 @@ def take_face(stage: FaceStage, media: Media, picture: Picture, box: Floats, tra
 
 def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, _NamedSteps]) -> Steps:
     """The steps of these rows. Those with no face are masked."""
-    steps = Steps(
-        track=wanted.track[rows.start : rows.stop],
-        time_s=wanted.frame[rows.start : rows.stop] / GRID_HZ,
-        present=np.zeros(len(rows), dtype=bool),
-        columns=task.writer.blank(len(rows)),
-    )
+    track, frame = wanted.track[rows.start : rows.stop], wanted.frame[rows.start : rows.stop]
+    steps = Steps(track, frame / GRID_HZ, np.zeros(len(rows), dtype=bool), task.writer.blank(len(rows)))
     if not faces:
         return steps
     stage, found = cast(FaceStage, task.loaded.stage), np.array(list(faces))
@@ -197,15 +181,10 @@ def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fre
 def _matching(named: _NamedSteps, people: Sequence[str], wanted: Steps) -> Steps:
     """An upstream stage's steps for the wanted people and frames, row for row. Those that it lacks are masked."""
     tracks, given = named
-
-    def keys(names: Sequence[object], steps: Steps) -> list[tuple[object, int]]:
-        return [(names[track], frame) for track, frame in zip(steps.track, frame_at(steps.time_s), strict=True)]
-
-    row_of = {key: row for row, key in enumerate(keys(tracks, given))}
-    rows = np.array([row_of.get(key, -1) for key in keys(people, wanted)])
+    row_of = {(tracks[t], f): row for row, (t, f) in enumerate(zip(given.track, frame_at(given.time_s), strict=True))}
+    rows = [row_of.get((people[t], f), -1) for t, f in zip(wanted.track, frame_at(wanted.time_s), strict=True)]
 
     def take(column: Array) -> Array:
-        return np.concatenate([column, np.zeros((1, *column.shape[1:]), column.dtype)])[rows]
+        return np.concatenate([column, np.zeros((1, *column.shape[1:]), column.dtype)])[rows]  # row -1 is blank
 
-    columns = {name: take(column) for name, column in given.columns.items()}
-    return Steps(wanted.track, wanted.time_s, take(given.present), columns)
+    return Steps(wanted.track, wanted.time_s, take(given.present), {k: take(v) for k, v in given.columns.items()})

@@ -15,6 +15,8 @@ from egocache.support.errors import MediaError
 from egocache.support.recordings.packets import Timeline, open_file, picture_stream, read_packets, try_decoding
 from egocache.support.recordings.survey import Survey, survey
 
+Decoded = tuple["av.Packet[Any] | None", list[Any] | None]
+
 _SUSPICIOUS_PACKETS = 8
 
 
@@ -38,11 +40,7 @@ def stated_duration_s(media: Media) -> float:
 
 def stated_picture_s(media: Media) -> float:
     """The same for its picture alone."""
-    with open_media(media) as container:
-        stream = picture_stream(container)
-        if stream and stream.duration and stream.time_base and not survey_of(media).has_joins:
-            return float(stream.duration * stream.time_base)
-    return stated_duration_s(media)
+    return survey_of(media).picture_s or stated_duration_s(media)
 
 
 def clip_origin_s(container: InputContainer, media: Media) -> float:
@@ -61,15 +59,14 @@ def keyframe_before_s(stream: Stream, timestamp_s: float) -> float | None:
     return float(stream.index_entries[position].timestamp * stream.time_base) if position >= 0 else None
 
 
-def decoded_packets(
-    media: Media, container: InputContainer, stream: Stream, has_only_dts: bool = False
-) -> Iterator[tuple["av.Packet[Any] | None", list[Any] | None]]:
+def decoded_packets(media: Media, container: InputContainer, stream: Stream) -> Iterator[Decoded]:
     """A stream's packets on a player's timeline, each with its frames, or with None if the decoder rejects it.
 
     The last packet is None, which flushes the decoder. A stream that is mostly unreadable raises `MediaError`.
     """
-    packets = read_packets(container, stream)
-    if survey_of(media).has_joins:
+    found, packets = survey_of(media), read_packets(container, stream)
+    has_only_dts = container.format.name == "avi" and stream.type == "video" and "unordered" in found.picture_quirks
+    if found.joins_s:
         packets = (p for p in Timeline(container).follow(read_packets(container)) if p.stream_index == stream.index)
     excess, is_checked = 0, False  # the excess of bad packets over good ones
     for packet in chain(packets, [None]):
@@ -91,8 +88,6 @@ def _refuse_if_mostly_unreadable(media: Media, stream_index: int) -> None:
     with open_media(media) as container:
         stream = container.streams[stream_index]
         are_bad = [is_bad(try_decoding(stream, packet)) for packet in read_packets(container, stream)]
-        if sum(are_bad) > len(are_bad) / 2:
-            raise MediaError(
-                f"{media.path} is damaged: {sum(are_bad):,} of its {len(are_bad):,} {stream.type} packets cannot be "
-                "decoded. Copy or download it again."
-            )
+        count = f"{sum(are_bad):,} of its {len(are_bad):,} {stream.type} packets"
+    if sum(are_bad) > len(are_bad) / 2:
+        raise MediaError(f"{media.path} is damaged: {count} cannot be decoded. Copy or download it again.")

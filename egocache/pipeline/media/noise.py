@@ -6,7 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform, read_plainly
+from egocache.cache_schema.clip import Media
+from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform, whole_sound
 from egocache.support.digests import digest_json, stamp_of, visible_files
 from egocache.support.errors import InputError, MediaError
 
@@ -43,10 +44,10 @@ def excerpt(paths: list[Path], length: int, rng: np.random.Generator) -> Wavefor
 
 @functools.lru_cache(maxsize=32)
 def _read(path: Path, _stamp: str) -> Waveform:
-    samples = read_plainly(path, _LONGEST_S)
-    if not samples.any():
+    sounds = list(whole_sound(Media(path=str(path), duration_s=_LONGEST_S), 10 * SAMPLE_RATE_HZ))
+    if not any(sound.waveform.any() for sound in sounds):
         raise MediaError(f"{path} is silent. Take it out of the noise folder.")
-    return samples
+    return np.concatenate([sound.waveform[sound.heard] for sound in sounds])
 
 
 def generate(length: int, rng: np.random.Generator) -> Waveform:

@@ -1,4 +1,1 @@
-"""What a media file holds, and whether it needs special decoding.
-
-Keys depend on the answer, so this package lies below the cache. The decoders are in `pipeline/media`.
-"""
+"""What a media file holds. Keys depend on that, so this lies below the cache. Decoders are in `pipeline/media`."""
