@@ -1,7 +1,7 @@
 """How often a 95% interval holds the true mAP, and the true gain, on simulated scores. Every result is synthetic.
 
 Groups differ in size, in their share of positives, in how hard they are, and in how much the second model gains. The
-truth is the score on 20,000 groups. A percentile bootstrap of the same groups is shown beside egocache's jackknife.
+truth is the score on 200,000 groups. A percentile bootstrap of the same groups is shown beside the jackknife.
 """
 
 import argparse
@@ -36,29 +36,33 @@ def bootstrap(rng: np.random.Generator, labels: np.ndarray, scores: np.ndarray, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--trials", type=int, default=2000)
     parser.add_argument("--rows", type=int, default=50, help="In a typical group")
-    parser.add_argument("--no-bootstrap", action="store_true", help="It takes most of the time")
+    parser.add_argument("--bootstrap-trials", type=int, default=200, help="Fewer, since it is slow")
     options = parser.parse_args()
     rng = np.random.default_rng(0)
-    labels, scores, _ = simulate(rng, 20_000, 50, seeds=1, seed_sd=0)
-    first, second = (mean_average_precision(labels, model[0]) for model in scores)
+    # An error in the truth counts against every trial, so it must be far smaller than the narrowest interval.
+    populations = (simulate(rng, 20_000, 50, seeds=1, seed_sd=0) for _ in range(10))
+    maps = [[mean_average_precision(labels, model[0]) for model in scores] for labels, scores, _ in populations]
+    first, second = np.mean(maps, axis=0)
     truths = np.array([first, second - first])
     print(f"True mAP {first:.1f}, and true gain {second - first:.1f}. Coverage in {options.trials} trials:")
     print("| Groups | mAP | Gain | Gain, 3 seeds | Bootstrap: mAP | Bootstrap: gain |\n|---|---|---|---|---|---|")
     for groups in 4, 6, 10, 20, 50:
-        hits = []
-        for _ in range(options.trials):
+        hits, bootstrap_hits = [], []
+        for trial in range(options.trials):
             labels, scores, group = simulate(rng, groups, options.rows, seeds=1, seed_sd=0)
             one, other = (Jackknife.of(labels, model, group) for model in scores)
-            resampled = [] if options.no_bootstrap else bootstrap(rng, labels, scores, group)
+            if trial < options.bootstrap_trials:
+                low, high = bootstrap(rng, labels, scores, group).T
+                bootstrap_hits.append((low <= truths) & (truths <= high))
             labels, scores, group = simulate(rng, groups, options.rows, seeds=3, seed_sd=SEED_SD)
             seeded, seeded_other = (Jackknife.of(labels, model, group) for model in scores)
             estimates = one.score(), other.gain_over(one), seeded_other.gain_over(seeded)
-            low, high = np.transpose([*(each.interval or (np.nan, np.nan) for each in estimates), *resampled])
-            truth = truths[[0, 1, 1, 0, 1][: len(low)]]
-            hits.append((low <= truth) & (truth <= high))
-        print(f"| {groups} | {' | '.join(f'{share:.1%}' for share in np.mean(hits, axis=0))} |", flush=True)
+            low, high = np.transpose([each.interval or (np.nan, np.nan) for each in estimates])
+            hits.append((low <= truths[[0, 1, 1]]) & (truths[[0, 1, 1]] <= high))
+        shares = [*np.mean(hits, axis=0), *np.mean(bootstrap_hits, axis=0)]
+        print(f"| {groups} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
 
 
 if __name__ == "__main__":
