@@ -9,8 +9,7 @@ import argparse
 import numpy as np
 from scipy.special import expit
 
-from egocache.heads.scoring.intervals import Jackknife
-from egocache.heads.scoring.metrics import Ranking, mean_average_precision
+from egocache.heads.scoring.metrics import Jackknife, Ranking, mean_average_precision
 
 SEED_SD = 0.05  # of how far a seed sets the classes apart, which is about 1 mAP
 BOOTSTRAP_DRAWS = 200

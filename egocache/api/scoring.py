@@ -1,4 +1,4 @@
-"""Scoring runs and files of scores: alone, side by side, and in sweeps."""
+"""Scoring runs and files of scores: alone, side by side, in sweeps and in the HTML report."""
 
 import os
 from collections import Counter
@@ -13,11 +13,11 @@ from egocache.support.errors import InputError
 from egocache.support.outputs import Output
 
 if TYPE_CHECKING:
-    from egocache.heads.scoring.evaluation import Evaluation
+    from egocache.heads.scoring.comparison import Comparison
+    from egocache.heads.scoring.evaluation import Evaluation, Submission
     from egocache.heads.scoring.models import Model, StoredScores
-    from egocache.heads.scoring.results_table import Comparison
-    from egocache.heads.scoring.submission import Submission
     from egocache.heads.training.sweep import Sweep
+    from egocache.reporting import Report
 
 
 def evaluate(
@@ -59,7 +59,7 @@ def submit(
     trust_code: bool = False,
 ) -> "Submission":
     """Score Ego4D's test set and write the challenge's JSON file. Nothing is uploaded. `run` is as in `evaluate`."""
-    from egocache.heads.scoring.submission import write_submission
+    from egocache.heads.scoring.evaluation import write_submission
 
     output = Output(out, "a submission", "--submission")
     return write_submission(*_open_models(run, cache, trust_code), output, device)
@@ -84,8 +84,7 @@ def compare(
         names: what to call the rows, in place of their paths.
         out: a file for the table, ending in .tex, .md or .csv.
     """
-    from egocache.heads.scoring.comparison import compare, default_split
-    from egocache.heads.scoring.results_table import FORMATS
+    from egocache.heads.scoring.comparison import FORMATS, compare, score_alike
 
     if len(runs) < 2:
         raise InputError("Name two or more runs or files of scores to compare. To score one, use evaluate.")
@@ -93,7 +92,8 @@ def compare(
     if output and output.path.suffix.lower() not in FORMATS:
         raise InputError(f"--out {out}: end the name in one of {', '.join(FORMATS)}, which chooses the format.")
     models, opened = _open_models(runs, cache, trust_code)
-    comparison = compare(models, opened, split or default_split(models), device, skip_incomplete, names)
+    split = split or ("folds" if all(getattr(model, "fold_count", 0) for model in models) else "val")
+    comparison = compare(models, score_alike(models, opened, split, device, skip_incomplete), split, names)
     if output:
         output.write(FORMATS[output.path.suffix.lower()](comparison))
     return comparison
@@ -115,6 +115,24 @@ def sweep(
 
     cluster = Cluster.requested(workers, scheduler, wait_s)
     return sweep(Path(file).expanduser(), open(cache), Path(out).expanduser(), settings or {}, device, cluster)
+
+
+def report(
+    *runs: Location,
+    out: Location = "report.html",
+    faces: bool = True,
+    split: str = "val",
+    skip_incomplete: bool = False,
+    cache: Location | None = None,
+    device: str = "auto",
+    trust_code: bool = False,
+) -> "Report":
+    """Write one offline HTML file on a cache and, side by side, any runs. It shows faces unless told not to."""
+    from egocache.reporting import write_report
+
+    output = Output(out, "a report")
+    opened_runs, opened = runs_and_cache(runs, cache, trust_code)
+    return write_report(opened, opened_runs, output, faces, split, device, skip_incomplete)
 
 
 def _open_models(
@@ -143,4 +161,4 @@ def _read_scores(path: Path) -> "StoredScores":
         lambda row: f"{row['id']} has the score {row['score']:g}. Give probabilities, from 0 to 1, and not logits.",
     )
     sheet.merge_repeats(["id"], "id")
-    return StoredScores(path, dict(zip(sheet.rows["id"], sheet.rows["score"].tolist(), strict=True)))
+    return StoredScores(path, dict(zip(sheet.rows["id"], sheet.rows["score"].tolist(), strict=True)), inputs={})

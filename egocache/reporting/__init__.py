@@ -2,22 +2,22 @@
 
 import base64
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from rich.filesize import decimal
 
 from egocache.cache_schema.cache import Cache
-from egocache.cache_schema.upkeep.status import status
 from egocache.heads.runs.run import Run
-from egocache.heads.scoring.comparison import by_seed, compare_scored, names_of
-from egocache.heads.scoring.models import score_split
-from egocache.heads.scoring.results_table import Comparison
-from egocache.heads.scoring.scored_split import on_shared_examples
+from egocache.heads.scoring.comparison import by_seed, compare, names_of, score_alike
+from egocache.heads.scoring.metrics import calibration_error
+from egocache.heads.scoring.models import AppliedRun
+from egocache.heads.scoring.robustness import measure_robustness
 from egocache.reporting.browser import Browser
-from egocache.reporting.runs import RunView, charts_of, differing_settings
+from egocache.reporting.charts import charts_of
 from egocache.support.outputs import Output
 from egocache.support.settings import as_text
 from egocache.support.terminal import some
@@ -42,17 +42,18 @@ class Report:
 
 
 def write_report(
-    cache: Cache, runs: Sequence[Run], out: Output, faces: bool, split: str, device: str, skip_incomplete: bool = False
+    cache: Cache, runs: Sequence[Run], out: Output, faces: bool, split: str, device: str, skip_incomplete: bool
 ) -> Report:
     """Every run is shown on the same utterances: those that all of them could score."""
     runs = list({run.path.resolve(): run for run in runs}.values())
-    scored = [score_split([run], cache, split, device, skip_incomplete=skip_incomplete) for run in runs]
-    scored = on_shared_examples(scored) if runs else []
-    comparison = compare_scored(runs, scored, split) if runs else None
-    views = [RunView.of(run, own, split) for run, own in zip(runs, scored, strict=True)]
-    browser = Browser(cache, status(cache), views, faces)
-    browser.gather()
-    remarks = _remarks(browser, comparison)
+    scored = score_alike(runs, cache, split, device, skip_incomplete) if runs else []
+    comparison = compare(runs, scored, split) if runs else None
+    robustness = [measure_robustness(each, split) for each in scored if isinstance(each, AppliedRun)]  # not of folds
+    browser = Browser(cache, scored)
+    if faces:
+        browser.take_pictures(runs)
+    pictures = sum(map(len, browser.samples.values()))
+    remarks = list(dict.fromkeys([*(comparison.remarks if comparison else cache.catalog.notices), *_gaps(browser)]))
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_PAGE), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -62,34 +63,44 @@ def write_report(
     page = environment.get_template("report.html").render(
         style=(_PAGE / "report.css").read_text("utf-8"),
         script=(_PAGE / "report.js").read_text("utf-8"),
-        title=cache.store.root.name,
         remarks=remarks,
-        status=browser.status,
+        pictures=pictures,
         browser=browser,
-        views=views,
+        runs=runs,
         comparison=comparison,
         families=by_seed(runs),
         names=names_of(runs, [[position] for position in range(len(runs))]) if runs else [],
-        settings=differing_settings(views),
-        charts=charts_of(views),
+        settings=_differing_settings(runs),
+        calibration_errors=[calibration_error(each.labels, each.utterance_scores) for each in scored],
+        robustness=robustness,
+        charts=charts_of(runs, scored, robustness),
+        clips=[browser.for_script(clip) for clip in browser.positions],
     )
     out.write(content := page.encode(errors="replace"))
-    remarks += dict.fromkeys(remark for view in views for remark in view.remarks)
+    remarks += dict.fromkeys(remark for each in robustness for remark in each.remarks)
     paths = [str(run.path) for run in runs]
-    return Report(
-        str(out.path), len(content), str(cache.store.root), len(browser.clips), paths, browser.samples, remarks
-    )
+    return Report(str(out.path), len(content), str(cache.store.root), len(browser.positions), paths, pictures, remarks)
 
 
-def _remarks(browser: Browser, comparison: Comparison | None) -> list[str]:
-    remarks = list(dict.fromkeys([*browser.cache.catalog.notices, *(comparison.remarks if comparison else ())]))
-    if (shown := len(browser.clips)) < (total := len(browser.cache.catalog.clips)):
-        remarks.append(f"{shown:,} of the {total:,} clips have a timeline. Totals and scores cover all of them.")
+def _gaps(browser: Browser) -> Iterator[str]:
+    """Remarks on what the page lacks."""
+    if (shown := len(browser.positions)) < (total := len(browser.cache.catalog.clips)):
+        yield f"{shown:,} of the {total:,} clips have a timeline. Totals and scores cover all of them."
     if stale := [clip for clip in browser.cache.catalog.clips if browser.cache.clip(clip).has_stale_detections]:
-        remarks.append(f"Clip {some(stale, 3)}: its video was replaced, so its timeline is stale. Run extract again.")
+        yield f"Clip {some(stale, 3)}: its video was replaced, so its timeline is stale. Run extract again."
     if unreadable := sorted(browser.unreadable):
-        remarks.append(f"There are no pictures of clip {some(unreadable, 3)}. Each one's timeline gives the cause.")
-    return remarks
+        yield f"There are no pictures of clip {some(unreadable, 3)}. Each one's timeline gives the cause."
+
+
+def _differing_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """For each run, the settings that tell it from the others; for a lone run, those that the user set."""
+    configs = [run.config for run in runs]
+    if len(configs) == 1:
+        return [configs[0].given]
+    chosen = [{key: config.settings[key] for key in config.given} | {"seed": config.seed} for config in configs]
+    return [
+        {key: own[key] for key in own if any(other.get(key, ...) != own[key] for other in chosen)} for own in chosen
+    ]
 
 
 def _source_hash(source: str) -> str:

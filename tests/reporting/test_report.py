@@ -21,9 +21,9 @@ from egocache.pipeline.backbones.image_model import ImageModel
 from egocache.pipeline.builtin.landmark_pose import _FACE_MM, fit_rotation
 from egocache.pipeline.faces import crop_all
 from egocache.pipeline.media.video import quickest_frames
-from egocache.reporting import browser
+from egocache.reporting import browser, clips
 from egocache.reporting.charts import Axis, calibration, precision_recall
-from egocache.reporting.overlay import axis_tips
+from egocache.reporting.clips import axis_tips
 from egocache.support.errors import InputError
 
 
@@ -111,6 +111,16 @@ def test_pictures_stay_near_keyframes_when_there_are_too_many_to_decode(cache, m
     keyframes = quickest_frames(egocache.open().clip("clip0").media)
     assert all(any(0 <= frame - keyframe <= 3 for keyframe in keyframes) for frame in hurried)
     assert hurried != [round(30 * time_s) for time_s in unhurried]
+
+
+def test_a_clip_with_no_keyframe_in_an_utterance_is_decoded_further_and_never_shown_in_a_pause(cache, monkeypatch):
+    monkeypatch.setattr(browser, "MOST_SAMPLES_FROM_ANY_FRAME", 0)
+    monkeypatch.setattr(clips, "quickest_frames", lambda _: [22])  # speaker a is in view then, and silent
+    assert report().pictures == 3
+    for clip in clips_in_page():
+        (sample,) = clip["samples"]
+        _, start_ms, end_ms, *_ = clip["rows"][sample["row"]]
+        assert start_ms <= 1000 * sample["time_s"] < end_ms
 
 
 def test_a_users_file_is_not_replaced(cache):

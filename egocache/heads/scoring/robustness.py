@@ -1,10 +1,7 @@
-"""How a score holds up: under noise, with faces removed, by clip, and by the number of people in view.
-
-Every figure is per utterance and without unknown speakers, like the headline score.
-"""
+"""How the score per utterance holds up: under noise, with faces removed, by clip, and by the people in view."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -14,14 +11,15 @@ import numpy.typing as npt
 import torch
 
 from egocache.cache_schema.dataset import Batch, UtteranceDataset
-from egocache.heads.batching.in_memory import in_memory_if_small
+from egocache.heads.batching import in_memory_if_small
 from egocache.heads.head import dataset_for
 from egocache.heads.inputs import follower_command
-from egocache.heads.scoring.applied_run import AppliedRun
 from egocache.heads.scoring.metrics import accuracy, mean_average_precision
-from egocache.heads.scoring.scored_split import in_view
+from egocache.heads.scoring.models import AppliedRun
+from egocache.heads.scoring.scored_split import ScoredSplit, in_view
 from egocache.support.arrays import Floats
 from egocache.support.digests import digest_json
+from egocache.support.errors import InputError
 from egocache.support.terminal import percent, table
 
 _DRAWN_FRAMES = 1 << 12  # the draws repeat after this many
@@ -45,27 +43,23 @@ class Robustness:
     remarks: list[str]
 
     def describe(self) -> str:
-        curves = {
-            "SNR (dB)": self.snr_db,
-            "Share of faces removed": self.faces_removed,
-            "People": self.people,
-            "Clip": self.clips,
-        }
         lines = []
-        for title, points in curves.items():
+        titles = "SNR (dB)", "Share of faces removed", "People", "Clip"
+        for title, points in zip(titles, (self.snr_db, self.faces_removed, self.people, self.clips), strict=True):
             if points:
                 cells = [(p.at, f"{p.utterances:,}", percent(p.map), percent(p.accuracy)) for p in points]
                 lines += ["", table((title, "Utterances", "mAP", "Accuracy"), cells)]
         return "\n".join([*lines, *self.remarks])
 
 
-def measure_robustness(scored: AppliedRun, split: str) -> Robustness:
+def measure_robustness(scored: ScoredSplit, split: str) -> Robustness:
+    if not isinstance(scored, AppliedRun):
+        raise InputError("--robustness applies one run again. It takes no file, ensemble or out-of-fold scores.")
     data = scored.data.subset(scored.examples)
     snr_db, remarks = _against_noise(scored, data, split)
     people = [
         sum(bool(in_view(boxes, person, example.frames).any()) for person in boxes.people_near(example.frames))
-        for examples, boxes in scored.with_boxes()
-        for example in examples
+        for example, boxes in scored.with_boxes()
     ]
     return Robustness(
         snr_db=snr_db,
@@ -80,29 +74,20 @@ def _point(at: float | str, labels: npt.ArrayLike, scores: Floats) -> Point:
     return Point(at, len(scores), mean_average_precision(labels, scores), accuracy(labels, scores))
 
 
-def _grouped(scored: AppliedRun, keys: Sequence[int] | Sequence[str]) -> list[Point]:
-    labels, scores, _ = scored.rows()
-    rows_by_key = defaultdict(list)
-    for row, key in enumerate(np.asarray(keys)[scored.is_known].tolist()):
+def _grouped(scored: AppliedRun, keys: Sequence[int | str]) -> list[Point]:
+    labels, scores, rows_by_key = scored.labels, scored.utterance_scores, defaultdict(list)
+    for row, key in enumerate(keys):
         rows_by_key[key].append(row)
     return [_point(key, labels[rows], scores[rows]) for key, rows in sorted(rows_by_key.items())]
-
-
-def _rescored(scored: AppliedRun, data: UtteranceDataset, edits: Sequence[Callable[[Batch], Batch]]) -> list[Point]:
-    """A point for each edit of the batches, numbered from 0."""
-    scorer, labels = scored.scorer, scored.labels[scored.is_known]
-    loaded = in_memory_if_small(data, scorer.slope.device)
-    scores = (scorer.probabilities(scorer.logits(loaded, edit).utterances)[scored.is_known] for edit in edits)
-    return [_point(number, labels, each) for number, each in enumerate(scores)]
 
 
 def _against_noise(scored: AppliedRun, data: UtteranceDataset, split: str) -> tuple[list[Point], list[str]]:
     """The curve or, if the noisy features are lacking, a remark on how to get them."""
     cache, recipes = scored.cache, data.recipes
-    stages = {role: stage for role, recipe in recipes.items() if (stage := recipe.traits.evaluation_noise)}
+    stages = [(role, stage) for role, recipe in recipes.items() if (stage := recipe.traits.evaluation_noise)]
     if not stages:
         return [], []
-    role, stage = next(iter(stages.items()))
+    role, stage = stages[0]
     noisy = cache.recipe(stage) if stage in cache.current else None
     if noisy is None or not noisy.has_backbone_of(recipes[role]):
         extract = follower_command(cache, [stage], {stage: recipes[role]}, "--split", split)
@@ -113,15 +98,14 @@ def _against_noise(scored: AppliedRun, data: UtteranceDataset, split: str) -> tu
     def with_variant(variant: int, batch: Batch) -> Batch:
         return batch.replacing(role, replace(batch[role], values=batch[role].values[:, :, variant]))
 
-    heard = dataset_for(scored.scorer.head.settings, cache, {**recipes, role: noisy}, data.examples)
-    variants = _rescored(scored, heard, [partial(with_variant, v) for v in range(noisy.columns["values"].shape[0])])
-    draws = len(variants) // len(noisy.traits.snr_db)
-    curve = []
+    scorer, draws = scored.scorer, noisy.columns["values"].shape[0] // len(noisy.traits.snr_db)
+    heard = dataset_for(scorer.head.settings, cache, {**recipes, role: noisy}, data.examples)
+    loaded, curve = in_memory_if_small(heard, scorer.slope.device), []
     for index, snr_db in enumerate(noisy.traits.snr_db):
-        points = variants[index * draws :][:draws]
+        logits = (scorer.logits(loaded, partial(with_variant, index * draws + draw)) for draw in range(draws))
+        points = [_point(snr_db, scored.labels, scorer.probabilities(each.utterances)) for each in logits]
         maps = [point.map for point in points if point.map is not None]
-        mean_accuracy = fmean(point.accuracy for point in points)
-        curve.append(Point(snr_db, points[0].utterances, fmean(maps) if maps else None, mean_accuracy))
+        curve.append(Point(snr_db, len(data), fmean(maps) if maps else None, fmean(p.accuracy for p in points)))
     return curve, []
 
 
@@ -130,9 +114,12 @@ def _against_missing_faces(scored: AppliedRun, data: UtteranceDataset) -> list[P
     roles = [role for role, r in data.recipes.items() if r.tracks == "person" and "faces" in r.inputs(clips[0].facets)]
     if not (roles and any(clip.media and clip.annotations["faces"] for clip in clips)):
         return []
-    labels, scores, _ = scored.rows()
-    thinned = _rescored(scored, data, [partial(remove_faces, roles, share) for share in _SHARES_REMOVED])
-    return [_point(0.0, labels, scores), *(replace(p, at=at) for p, at in zip(thinned, _SHARES_REMOVED, strict=True))]
+    scorer, curve = scored.scorer, [_point(0.0, scored.labels, scored.utterance_scores)]
+    loaded = in_memory_if_small(data, scorer.slope.device)
+    for share in _SHARES_REMOVED:
+        logits = scorer.logits(loaded, partial(remove_faces, roles, share))
+        curve.append(_point(share, scored.labels, scorer.probabilities(logits.utterances)))
+    return curve
 
 
 def remove_faces(roles: Sequence[str], share: float, batch: Batch) -> Batch:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -29,22 +29,22 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ScoredSplit:
-    """It does not matter here whether the scores came from a run, a file or an ensemble."""
+    """The scores of a run, a file or an ensemble."""
 
     cache: Cache
     examples: list[Example]  # clip by clip, with unknown speakers if they were scored
     utterance_scores: Floats  # [example], probabilities
-    frame_scores: list[Floats] | None = None  # each [frame]; None if only whole utterances were scored
-    inputs: dict[str, str] = field(default_factory=dict)  # the recipe of each role that was read
+    frame_scores: list[Floats]  # each [frame]
+    inputs: dict[str, str]  # the recipe of each role that was read
     remarks: list[str] = field(default_factory=list)  # what a reader of the scores must know
 
     @cached_property
     def labels(self) -> npt.NDArray[np.int64]:
         return np.array([example.label for example in self.examples])
 
-    @cached_property
-    def is_known(self) -> npt.NDArray[np.bool_]:
-        return np.array([example.span.speaker != UNKNOWN_SPEAKER for example in self.examples], dtype=bool)
+    def of_known_speakers(self) -> Self:
+        """The examples of the headline score."""
+        return self.only({example for example in self.examples if example.span.speaker != UNKNOWN_SPEAKER})
 
     def rows(self, unit: Unit = "utterance", unknown_speakers: bool = False) -> Rows:
         """By default, those of the headline score."""
@@ -53,15 +53,15 @@ class ScoredSplit:
             owner = owner.repeat([len(example.frames) for example in self.examples])
         if unit == "face frame":  # each has its utterance's score, as in a submission
             owner = owner[self._speaker_in_view]
-        scores = np.concatenate(self._frame_scores) if unit == "frame" else self.utterance_scores[owner]
+        scores = np.concatenate(self.frame_scores) if unit == "frame" else self.utterance_scores[owner]
         _, groups = np.unique([self.cache.catalog.clips[e.clip].group for e in self.examples], return_inverse=True)
-        kept = self.is_known[owner] | unknown_speakers
+        kept = np.array([unknown_speakers or e.span.speaker != UNKNOWN_SPEAKER for e in self.examples])[owner]
         return Rows(self.labels[owner][kept], scores[kept], groups[owner][kept])
 
-    def with_boxes(self) -> Iterator[tuple[list[Example], Boxes]]:
-        """Each clip's examples with its face boxes. Unlike features, they are the same for every model."""
+    def with_boxes(self) -> Iterator[tuple[Example, Boxes]]:
+        """Each example with its clip's face boxes. Unlike features, they are the same for every model."""
         for clip, examples in groupby(self.examples, key=lambda example: example.clip):
-            yield list(examples), read_boxes(self.cache.store, self.cache.clip(clip).annotations["faces"])
+            yield from zip(examples, repeat(read_boxes(self.cache.store, self.cache.clip(clip).annotations["faces"])))
 
     def only(self, examples: Collection[Example]) -> Self:
         kept = [position for position, example in enumerate(self.examples) if example in examples]
@@ -69,19 +69,13 @@ class ScoredSplit:
             self,
             examples=[self.examples[position] for position in kept],
             utterance_scores=self.utterance_scores[kept],
-            frame_scores=self.frame_scores and [self.frame_scores[position] for position in kept],
+            frame_scores=[self.frame_scores[position] for position in kept],
         )
 
     @cached_property
     def _speaker_in_view(self) -> npt.NDArray[np.bool_]:
         """[frame], over all the examples."""
-        parts = [in_view(boxes, e.span.speaker, e.frames) for examples, boxes in self.with_boxes() for e in examples]
-        return np.concatenate(parts)
-
-    @property
-    def _frame_scores(self) -> list[Floats]:
-        pairs = zip(self.examples, self.utterance_scores, strict=True)
-        return self.frame_scores or [np.full(len(example.frames), score) for example, score in pairs]
+        return np.concatenate([in_view(boxes, e.span.speaker, e.frames) for e, boxes in self.with_boxes()])
 
 
 def on_shared_examples(splits: Sequence[ScoredSplit]) -> list[ScoredSplit]:
@@ -94,7 +88,7 @@ def on_shared_examples(splits: Sequence[ScoredSplit]) -> list[ScoredSplit]:
 def ensemble(members: Sequence[ScoredSplit]) -> ScoredSplit:
     """The mean of the members' probabilities, for the utterances that they all scored."""
     members = on_shared_examples(members)
-    frames = zip(*(member._frame_scores for member in members), strict=True)
+    frames = zip(*(member.frame_scores for member in members), strict=True)
     roles = dict.fromkeys(role for member in members for role in member.inputs)
     return ScoredSplit(
         cache=members[0].cache,
@@ -102,7 +96,7 @@ def ensemble(members: Sequence[ScoredSplit]) -> ScoredSplit:
         utterance_scores=np.mean([member.utterance_scores for member in members], axis=0),
         frame_scores=[np.mean(each, axis=0) for each in frames],
         inputs={role: " and ".join(sorted({m.inputs[role] for m in members if role in m.inputs})) for role in roles},
-        remarks=list(dict.fromkeys(remark for member in members for remark in member.remarks)),
+        remarks=[remark for member in members for remark in member.remarks],
     )
 
 

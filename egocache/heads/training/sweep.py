@@ -2,21 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 from egocache.cache_schema.cache import Cache
 from egocache.heads.head import HEADS
-from egocache.heads.scoring.comparison import with_scores
+from egocache.heads.scoring.comparison import FORMATS, ComparedModel, Comparison, with_scores
 from egocache.heads.scoring.evaluation import has_val
 from egocache.heads.scoring.models import OUT_OF_FOLD, score_split
-from egocache.heads.scoring.results_table import FORMATS, ComparedModel, Comparison
 from egocache.heads.scoring.scored_split import Rows, Unit
 from egocache.heads.training.setup import set_up
 from egocache.heads.training.train import train
@@ -25,17 +24,11 @@ from egocache.support.digests import digest_json
 from egocache.support.errors import EgocacheError, InputError
 from egocache.support.hardware import choose_device
 from egocache.support.outputs import Output
-from egocache.support.plugin_code import describe_error
-from egocache.support.registry import is_file_reference, name_of
+from egocache.support.registry import describe_error, is_file_reference, name_of
 from egocache.support.settings import Settings, as_options, read_settings, suggest
 from egocache.support.terminal import log
 
 _MOST_RUNS = 10_000
-
-
-class Published(Settings):
-    map: float | None = None
-    accuracy: float | None = None
 
 
 class SweepRow(Settings):
@@ -44,7 +37,7 @@ class SweepRow(Settings):
     name: str = ""
     head: str | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
-    published: Published = Published()
+    published: dict[Literal["map", "accuracy"], float | None] = Field(default_factory=dict)
 
 
 class SweepFile(Settings):
@@ -78,13 +71,6 @@ class Trial:
     out: Path
 
 
-@dataclass(frozen=True)
-class Outcome:
-    rows: Rows | None = None
-    remarks: Sequence[str] = ()
-    error: str | None = None
-
-
 @dataclass(frozen=True, kw_only=True)
 class Sweep(Comparison):
     out: str
@@ -105,20 +91,21 @@ def sweep(
         choose_device(device)
     if not (plan.folds or has_val(cache)):
         raise InputError(f"{cache.store.root} has no labelled val split. Add one, or put `folds: 5` in {file}.")
-    models, own_trials, stand_ins = zip(
-        *(_plan(r, plan, cache, out) for r in expand(plan, file, overrides)), strict=True
-    )
-    trials = list({trial.out: trial for own in own_trials for trial in own}.values())
+    planned = [_plan(row, plan, cache, out) for row in expand(plan, file, overrides)]
+    models, own_trials, stand_ins = zip(*planned, strict=True)
+    queue = list({trial.out: trial for own in own_trials for trial in own}.values())
     work = partial(_run, cache.store.root if cluster else cache, plan)
-    finished = cluster.map(work, trials, device) if cluster else ((trial, work(trial, device)) for trial in trials)
-    outcomes: dict[Path, Outcome] = {}
-    for trial, outcome in finished:
-        outcomes[trial.out] = outcome or Outcome(error="every worker that tried it died")
-        log.info("Finished %d of %d runs", len(outcomes), len(trials))
+    finished = cluster.map(work, queue, device) if cluster else ((trial, work(trial, device)) for trial in queue)
+    scored, failures, remarks = {}, {}, list(itertools.chain(*stand_ins))
+    for number, (trial, outcome) in enumerate(finished, start=1):
+        if isinstance(outcome, tuple):
+            scored[str(trial.out)], own_remarks = outcome
+            remarks += own_remarks
+        else:
+            failures[str(trial.out)] = outcome or "every worker that tried it died"
+        log.info("Finished %d of %d runs", number, len(queue))
 
-    scores = [[rows for trial in own if (rows := outcomes[trial.out].rows)] for own in own_trials]
-    groups: list[int] = next((seeds[0].groups.tolist() for seeds in scores if seeds), [])
-    remarks = itertools.chain(*stand_ins, *(outcomes[trial.out].remarks for trial in trials))
+    groups: list[int] = next((rows.groups.tolist() for rows in scored.values()), [])
     result = Sweep(
         cache=str(cache.store.root),
         split=plan.split,
@@ -126,10 +113,10 @@ def sweep(
         unknown_speakers=plan.unknown_speakers,
         shared_rows=len(groups),
         groups=len(set(groups)),
-        rows=with_scores(models, scores),
+        rows=with_scores(models, [[scored[run] for run in model.runs if run in scored] for model in models]),
         remarks=list(dict.fromkeys(remarks)),
         out=str(out),
-        failures={str(run): outcome.error for run, outcome in outcomes.items() if outcome.error},
+        failures=failures,
     )
     if result.shared_rows:  # if every run failed, an earlier table is worth more than an empty one
         for suffix, output in tables.items():
@@ -180,21 +167,22 @@ def _plan(row: SweepRow, plan: SweepFile, cache: Cache, out: Path) -> tuple[Comp
         name=row.name,
         inputs=inputs,
         runs=[str(trial.out) for trial in trials],
-        published_map=row.published.map,
-        published_accuracy=row.published.accuracy,
+        published_map=row.published.get("map"),
+        published_accuracy=row.published.get("accuracy"),
     )
     return model, trials, list(first.config.stand_ins.values())
 
 
-def _run(cache: Cache | Path, plan: SweepFile, trial: Trial, device: str) -> Outcome:
+def _run(cache: Cache | Path, plan: SweepFile, trial: Trial, device: str) -> tuple[Rows, list[str]] | str:
+    """The run's scores with any remarks on them, or else the cause of its failure."""
     cache = Cache(cache) if isinstance(cache, Path) else cache
     try:
         run = train(trial.head, cache, trial.out, trial.settings, trial.seed, device, False, plan.folds)
         scored = score_split([run], cache, plan.split, device)
     except Exception as error:  # a user's head may raise anything
         log.debug("%s failed", trial.out, exc_info=True)
-        return Outcome(error=str(error) if isinstance(error, EgocacheError) else describe_error(error))
+        return str(error) if isinstance(error, EgocacheError) else describe_error(error)
     rows = scored.rows(plan.unit, plan.unknown_speakers)
     if not len(rows.labels):
-        return Outcome(error=f"split '{plan.split}' has no {plan.unit} to score. Choose another `unit`")
-    return Outcome(rows, scored.remarks)
+        return f"split '{plan.split}' has no {plan.unit} to score. Choose another `unit`"
+    return rows, scored.remarks

@@ -2,8 +2,7 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const { runs, clips, unreadable } = JSON.parse(byId("data").textContent);
-const whyNoPictures = new Map(unreadable);
+const { runs, clips } = JSON.parse(byId("data").textContent);
 const LANE_PX = 30;
 const TICK_PX = 64; // at least, so that the times do not touch
 const TICK_STEPS_S = [1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 14400];
@@ -136,12 +135,11 @@ function redrawTimeline() {
 
 function drawSamples(clip) {
   byId("samples").replaceChildren(...clip.samples.map((sample) => html(
-    "figure", { class: "card", ...(sample.row === null ? {} : { "data-row": sample.row }) },
+    "figure", { class: "card", "data-row": sample.row },
     html("img", { src: sample.face, alt: "Face" }),
     sample.lips && html("img", { src: sample.lips, alt: "Lips" }),
     html(
-      "figcaption", {}, `${clock(1000 * sample.time_s)}, speaker ${sample.speaker}`,
-      sample.row === null && html("small", {}, "in a pause, which is not encoded"),
+      "figcaption", {}, `${clock(1000 * sample.time_s)}, speaker ${clip.utterances[sample.row].speaker}`,
       sample.remark && html("small", {}, sample.remark),
     ),
   )));
@@ -176,7 +174,7 @@ function drawClip(clip) {
   ];
   byId("clip-title").replaceChildren(clip.id, html("small", {}, facts.filter(Boolean).join(" · ")));
   const problems = clip.problems.map(([stage, condition, reason]) => `${stage} ${condition}: ${reason}`);
-  if (whyNoPictures.has(clip.id)) problems.push(`No pictures: ${whyNoPictures.get(clip.id)}`);
+  if (clip.unreadable) problems.push(`No pictures: ${clip.unreadable}`);
   byId("clip-problems").replaceChildren(...problems.map((text) => html("p", { class: "remark wrong" }, text)));
   markClip();
   drawTimeline(clip);

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from egocache.heads.scoring.intervals import Jackknife
-from egocache.heads.scoring.metrics import mean_average_precision
+from egocache.heads.scoring.metrics import Jackknife, mean_average_precision
 
 
 def draw(rng, groups, rows=40):
