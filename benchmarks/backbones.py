@@ -36,8 +36,7 @@ from skimage.data import astronaut
 
 from egocache.pipeline.backbones.image_model import ImageModel
 from egocache.pipeline.backbones.magface import FaceEmbedder, IResNet
-from egocache.pipeline.backbones.roberta.context_tokens import ContextTokenizer
-from egocache.pipeline.backbones.roberta.dialogue import DialogueTurn, Role
+from egocache.pipeline.backbones.roberta.dialogue import ContextTokenizer, DialogueTurn, Role
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
 from egocache.pipeline.backbones.sixdrepnet import PoseRegressor
 from egocache.pipeline.backbones.weights import hub_file

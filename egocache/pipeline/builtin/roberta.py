@@ -5,6 +5,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import msgspec
 import numpy as np
 from pydantic import Field
 
@@ -12,9 +13,14 @@ from egocache.cache_schema.entry import Entry, Steps
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.sealed import TEXT
 from egocache.cache_schema.seen import Seen
-from egocache.pipeline.backbones.model_config import FastPrecision, read_config
-from egocache.pipeline.backbones.roberta.dialogue import TURN_TYPES, ContextSettings, Dialogue
-from egocache.pipeline.backbones.roberta.finetuned import FineTuning
+from egocache.pipeline.backbones.model_config import FastPrecision, loading, read_config
+from egocache.pipeline.backbones.roberta.dialogue import (
+    TURN_TYPES,
+    Context,
+    ContextSettings,
+    ContextTokenizer,
+    Dialogue,
+)
 from egocache.pipeline.backbones.weights import ROBERTA_BASE, hub_file
 from egocache.pipeline.stage import DerivedStage
 from egocache.pipeline.stage.clip_data import ClipData
@@ -24,13 +30,21 @@ from egocache.support.settings import as_text
 from egocache.support.terminal import log
 
 if TYPE_CHECKING:
-    from egocache.pipeline.backbones.roberta.context_tokens import Context
     from egocache.pipeline.backbones.runtime import Runtime
 
 ROBERTA = ROBERTA_BASE.repository
+CONFIG_KEY = "egocache"  # of the `FineTuning` in a config.json
 
 _SIZES = ("hidden_size", "num_hidden_layers", "max_position_embeddings", "type_vocab_size")
 _REMEMBERED_CONTEXTS = 8192  # the clips of one conversation, each with another wearer, share many
+
+
+class FineTuning(msgspec.Struct, frozen=True):
+    """How weights were fine-tuned, and on what. It is kept in their config.json, so that every copy has it."""
+
+    settings: dict[str, Any]  # those of the stage's that the weights were trained with
+    upstream: dict[str, str]  # stage -> key of the recipe that they were trained on
+    seen: Seen
 
 
 class RobertaSettings(ContextSettings):
@@ -70,7 +84,8 @@ class Roberta(DerivedStage):
 
     @cached_property
     def _fine_tuning(self) -> FineTuning | None:
-        return FineTuning.in_config(self.config, self._given.model)
+        with loading(hub_file(self._given.model, "config.json"), "is damaged", "Restore it."):
+            return msgspec.convert(self.config.get(CONFIG_KEY), FineTuning | None)
 
     def check_length(self, max_tokens: int) -> None:
         if max_tokens > (most := self.config["max_position_embeddings"] - 2):  # positions start at 2
@@ -89,7 +104,6 @@ class Roberta(DerivedStage):
     def load(self, runtime: "Runtime") -> None:
         from egocache.pipeline.backbones.int8 import round_linears
         from egocache.pipeline.backbones.kernels import pack_linears
-        from egocache.pipeline.backbones.roberta.context_tokens import ContextTokenizer
         from egocache.pipeline.backbones.roberta.encoder import RobertaEncoder
 
         files = self.files()
@@ -121,7 +135,7 @@ class Roberta(DerivedStage):
         time_s = np.array([span.start_ms / 1000 for span in spans])
         yield Steps(np.arange(len(spans)), time_s, text != "", {"values": values, "context": text})
 
-    def _encode(self, contexts: set["Context"]) -> None:
+    def _encode(self, contexts: set[Context]) -> None:
         from egocache.pipeline.backbones.runtime import to_numpy
 
         new = sorted(contexts - self._features.keys(), key=lambda context: (len(context.ids), context))

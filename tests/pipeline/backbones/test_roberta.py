@@ -12,8 +12,16 @@ from tiny_roberta import write_tiny_roberta
 
 import egocache
 from egocache.cache_schema.annotations import Span
-from egocache.pipeline.backbones.roberta.context_tokens import MARKS, ContextTokenizer
-from egocache.pipeline.backbones.roberta.dialogue import TURN_TYPES, Age, ContextSettings, Dialogue, DialogueTurn, Role
+from egocache.pipeline.backbones.roberta.dialogue import (
+    MARKS,
+    TURN_TYPES,
+    Age,
+    ContextSettings,
+    ContextTokenizer,
+    Dialogue,
+    DialogueTurn,
+    Role,
+)
 from egocache.pipeline.backbones.roberta.encoder import RobertaEncoder
 from egocache.pipeline.builtin import transcript
 from egocache.support.errors import InputError
