@@ -4,9 +4,8 @@ from egocache.api.checking import doctor
 from egocache.api.features import dry_run, export, extract, import_features, ingest
 from egocache.api.opening import open
 from egocache.api.predicting import predict
-from egocache.api.results import report
 from egocache.api.runs import finetune, train_head
-from egocache.api.scoring import compare, evaluate, submit, sweep
+from egocache.api.scoring import compare, evaluate, report, submit, sweep
 from egocache.api.sharing import pull, push
 from egocache.api.upkeep import gc, status, use, verify
 from egocache.cache_schema.views import View
