@@ -1,11 +1,14 @@
 """Copying a cache to and from object storage."""
 
+import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from urllib.parse import unquote, urlsplit
 
 from egocache.api.opening import Location, cache_path, open
 from egocache.cache_schema.store import Store
-from egocache.exchange.sharing.folder import Folder
-from egocache.exchange.sharing.transfer import TransferReport, open_url, transfer
+from egocache.exchange.transfer import Folder, TransferReport, transfer
+from egocache.support.errors import InputError
 
 
 def push(
@@ -25,7 +28,7 @@ def push(
     """
     source = open(cache)
     source.refuse_changed_files()
-    with open_url(url, for_writing=True) as destination:
+    with _open_url(url, for_writing=True) as destination:
         return transfer(Folder(source.store), destination, stages, splits, replace)
 
 
@@ -38,6 +41,16 @@ def pull(
     cache: Location | None = None,
 ) -> TransferReport:
     """Copy from `url` what the cache lacks, making the cache if need be. The options are those of `push`."""
-    destination = Folder(Store(cache_path(cache)))
-    with open_url(url, for_writing=False) as source:
-        return transfer(source, destination, stages, splits, replace)
+    with _open_url(url, for_writing=False) as source:
+        return transfer(source, Folder(Store(cache_path(cache))), stages, splits, replace)
+
+
+def _open_url(url: str, for_writing: bool) -> AbstractContextManager[Folder]:
+    """A URL that is refused is not repeated, since it may hold a secret."""
+    if re.fullmatch(r"file://(localhost)?/[^?#]*", url):
+        return nullcontext(Folder(Store(unquote(urlsplit(url).path))))
+    if not re.fullmatch(r"(s3|gs)://[\w.-]+(/[^?#]*)?", url):
+        raise InputError("Give s3://BUCKET/PATH, gs://BUCKET/PATH or file:///PATH, with no password or query in it.")
+    from egocache.exchange.bucket import open_bucket  # slow to import
+
+    return open_bucket(url.rstrip("/"), for_writing)

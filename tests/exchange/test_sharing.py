@@ -17,26 +17,22 @@ from support import CHEAP, CHEAP_INPUTS, Dataset, snapshot
 
 import egocache
 from egocache.api.sharing import pull, push
-from egocache.exchange.sharing.bucket import Bucket
+from egocache.exchange.bucket import Bucket
 from egocache.support.digests import digest_json
 from egocache.support.errors import DamagedError, EgocacheError, InputError
 
 SECRET = "dummy-secret-that-must-not-show"
-# Dies after it has listed a given number of files, while another thread is in the middle of an entry.
+# Dies after it has read a given number of files, while another thread is in the middle of an entry.
 KILLED = """
 import itertools, os, sys
-from egocache.api import sharing
-from egocache.exchange.sharing import bucket, folder, transfer
+import egocache
+from egocache.exchange import bucket, transfer
 
-calls, join = itertools.count(), folder.files_of
-transfer._THREADS = 2
-
-def files_of(group):
-    for name in join(group):
-        yield name if next(calls) < int(sys.argv[4]) else os.kill(os.getpid(), 9)
-
-bucket.files_of = folder.files_of = files_of
-getattr(sharing, sys.argv[1])(sys.argv[2], cache=sys.argv[3])
+source = transfer.Folder if sys.argv[1] == "push" else bucket.Bucket
+calls, download = itertools.count(), source.download
+source.download = lambda *call: download(*call) if next(calls) < int(sys.argv[4]) else os.kill(os.getpid(), 9)
+transfer.THREADS = 2
+getattr(egocache, sys.argv[1])(sys.argv[2], cache=sys.argv[3])
 """
 
 
@@ -120,7 +116,7 @@ def test_a_killed_transfer_shows_readers_nothing_and_is_resumed(s3, cache):
         arguments = [sys.executable, "-c", KILLED, command, s3, cache, str(after_files)]
         assert subprocess.run(arguments, check=False).returncode == -signal.SIGKILL
 
-    kill("push", cache, 150)
+    kill("push", cache, 80)
     with pytest.raises(InputError, match="interrupted"):
         pull(s3, cache="pulled")
     assert 0 < push(s3).reused < 10

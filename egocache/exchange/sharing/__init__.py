@@ -1,1 +1,0 @@
-"""Copying a cache to and from object storage, or another folder."""
