@@ -3,30 +3,30 @@
 import logging
 import threading
 import time
-import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from egocache.support.errors import EgocacheError, InputError
 from egocache.support.terminal import log
 
 if TYPE_CHECKING:
-    from distributed import Client, Future
+    from distributed import Client
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LOOPBACK = "127.0.0.1"
-_CONNECT_TIMEOUT_S = 5
 _POLL_S = 0.2
-_GATHER_TIMEOUT_S = 5
+_TIMEOUT_S = 5  # to connect, or to fetch a result
 _MOST_GPUS_LOST_TO_AN_ITEM = 2
 _RUN_AGAIN = "Finished work is kept, so run the same command again."
 _IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"  # the command stops its workers
+_one_at_a_time = threading.Lock()  # a worker's threads share its cores, its models and torch's random state
 
 
 @dataclass(frozen=True)
@@ -53,115 +53,97 @@ class Cluster:
         """
         devices = _devices(self.workers, device) if self.workers else [device]
         with _joined_client(self.scheduler) if self.scheduler else local_client(len(devices)) as client:
+            submit = partial(client.submit, _call, function, devices, pure=False)
             try:
-                yield from _Dispatcher(self, client, function, devices).run(items)
+                yield from _dispatch(items, submit, _Workers(self, client, len(devices)))
             except CancelledError:
                 raise EgocacheError(f"The Dask scheduler has stopped, or cancelled the work. {_RUN_AGAIN}") from None
 
 
-class _LostGpu(NamedTuple):
-    """What a worker returns in place of a result when its GPU cannot compute."""
+class _Reply(NamedTuple):
+    """What a worker sends back for an item."""
 
     worker: str
-    cause: str
-    during_item: bool  # it worked until this item
+    device: str  # empty if the GPU was unusable before the item began
+    result: Any = None
+    gpu_fault: str = ""
 
 
-class _Dispatcher(Generic[Item, Result]):
-    """Hands out items, retires workers whose GPU has failed, and notices when no worker is left."""
+class _Workers:
+    """Reports the workers' devices, retires those whose GPU has failed, and notices when none is left."""
 
-    def __init__(
-        self, cluster: Cluster, client: "Client", function: Callable[[Item, str], Result], devices: list[str]
-    ) -> None:
-        self._cluster, self._client, self._function, self._devices = cluster, client, function, devices
+    def __init__(self, cluster: Cluster, client: "Client", local_count: int) -> None:
+        self._cluster, self._client, self._local_count = cluster, client, local_count
         self._reported: set[str] = set()
-        self._retired: dict[str, str] = {}  # worker -> cause
-        self._waited_s = 0.0  # without workers, since one last began an item
-        self._is_waiting = False
-        self._topic = f"egocache-{uuid.uuid4().hex}"
-        client.subscribe_topic(self._topic, self._on_report)
+        self._faults: dict[str, str] = {}  # of the retired workers
+        self._waited_s, self._has_had_one = 0.0, False  # the wait counts from the last result
 
-    def run(self, items: Sequence[Item]) -> Iterator[tuple[Item, Result | None]]:
-        pending = {index: self._submit(item) for index, item in enumerate(items)}
-        gpus_lost = Counter[int]()
-        suspects: list[int] = []  # Dask also blames the items that were waiting on a worker when it died
-        alone = None
-        while pending or suspects:
-            if not pending:
-                alone = suspects.pop()
-                pending[alone] = self._submit(items[alone])
-            time.sleep(_POLL_S)
-            self._check_for_workers()
-            for index, result in self._take_finished(pending):
-                if isinstance(result, _LostGpu) and result.worker not in self._retired:
-                    self._retire(result)
-                    gpus_lost[index] += result.during_item
-                if result is None and index != alone:
-                    suspects.append(index)
-                elif not isinstance(result, _LostGpu):
-                    yield items[index], result
-                elif gpus_lost[index] < _MOST_GPUS_LOST_TO_AN_ITEM:
-                    pending[index] = self._submit(items[index])
-                else:
-                    yield items[index], None
+    def hear(self, reply: _Reply) -> bool:
+        """Returns whether the item brought down a GPU that had worked."""
+        if reply.device and reply.worker not in self._reported:
+            self._reported.add(reply.worker)
+            log.info("Worker %s computes on %s", reply.worker, reply.device)
+        if not reply.gpu_fault:
+            self._waited_s = 0
+        if not reply.gpu_fault or reply.worker in self._faults:
+            return False
+        # It fails fastest, so Dask would hand it nearly every item. `retire_workers` would spare the last worker.
+        self._faults[reply.worker] = reply.gpu_fault
+        log.warning("Worker %s is retired, and its work goes to the others. %s", reply.worker, reply.gpu_fault)
+        self._client.run(_close_worker, workers=[reply.worker], on_error="ignore")
+        return bool(reply.device)
 
-    def _submit(self, item: Item) -> "Future[Any]":
-        return self._client.submit(_call, self._function, self._devices, self._topic, item, pure=False)
-
-    def _take_finished(self, pending: dict[int, "Future[Any]"]) -> Iterator[tuple[int, Any]]:
-        """Removes the futures that are done, and yields their results: None for one whose workers all died."""
-        from distributed import KilledWorker
-
-        for index, future in list(pending.items()):
-            if future.done():
-                try:
-                    result = future.result(timeout=_GATHER_TIMEOUT_S)
-                except TimeoutError:  # the result went with its worker, and is being computed again
-                    continue
-                except KilledWorker:
-                    result = None
-                pending.pop(index).release()  # or Dask would run it again if its worker died
-                yield index, result
-
-    def _on_report(self, event: tuple[float, dict[str, str]]) -> None:
-        self._waited_s, report = 0, event[1]
-        if report["worker"] not in self._reported:
-            self._reported.add(report["worker"])
-            log.info("Worker %s computes on %s", report["worker"], report["device"])
-
-    def _retire(self, lost: _LostGpu) -> None:
-        """A worker with a failed GPU fails fastest, so Dask would hand it nearly every item."""
-        self._retired[lost.worker] = lost.cause
-        log.warning("Worker %s is retired, and its work goes to the others. %s", lost.worker, lost.cause)
-        # `retire_workers` would leave the last worker running while it holds a result.
-        self._client.run(_close_worker, workers=[lost.worker], on_error="ignore")
-
-    def _check_for_workers(self) -> None:
-        """Raises once there has been no worker for as long as the user allows."""
-        address, wait_s, causes = self._cluster.scheduler, self._cluster.wait_s, list(self._retired.values())
-        if not address:  # a local worker that dies is started again, unless it was retired
-            if len(causes) == len(self._devices):
-                raise EgocacheError(f"No worker is left. {causes[-1]}")
-            return
-        was_waiting = self._is_waiting
+    def wait(self) -> None:
+        """Pause briefly. Raises once there has been no worker for as long as the user allows."""
+        time.sleep(_POLL_S)
+        address, wait_s = self._cluster.scheduler, self._cluster.wait_s
+        advice = [f"{_RUN_AGAIN} To allow for a queue, pass --wait SECONDS.", *self._faults.values()][-1]
+        if not address and len(self._faults) == self._local_count:
+            raise EgocacheError(f"No worker is left. {advice}")
         try:
-            self._is_waiting = not self._client.nthreads()
+            if not address or self._client.nthreads():  # a local worker that dies is started again
+                self._has_had_one = True
+                return
         except OSError:
             raise CancelledError from None
-        if not self._is_waiting:
-            return
-        if not was_waiting:
+        if not self._waited_s:
             log.info("The scheduler has no workers. Waiting up to %g s for one.", wait_s)
         self._waited_s += _POLL_S
-        if self._waited_s <= wait_s:
-            return
-        if not (self._reported or causes):
+        if self._waited_s > wait_s and self._has_had_one:
+            raise EgocacheError(f"The last worker at {address} has gone, and none came within {wait_s:g} s. {advice}")
+        if self._waited_s > wait_s:
             raise InputError(
                 f"The scheduler at {address} has no workers after {wait_s:g} s. Start some with "
                 f"`dask worker {address} --nthreads 1`, or allow longer with --wait SECONDS."
             )
-        advice = causes[-1] if causes else f"{_RUN_AGAIN} To allow for a queue, pass --wait SECONDS."
-        raise EgocacheError(f"The last worker at {address} has gone, and none came within {wait_s:g} s. {advice}")
+
+
+def _dispatch(items: Sequence[Item], submit: Callable[[Item], Any], workers: _Workers) -> Iterator[tuple[Item, Any]]:
+    from distributed import KilledWorker
+
+    pending = {index: submit(item) for index, item in enumerate(items)}
+    gpus_lost, alone = Counter[int](), None
+    suspects: list[int] = []  # Dask also blames the items that were waiting on a worker when it died
+    while pending or suspects:
+        if not pending:
+            alone = suspects.pop()
+            pending[alone] = submit(items[alone])
+        workers.wait()
+        for index in [index for index, future in pending.items() if future.done()]:
+            try:
+                reply = pending[index].result(timeout=_TIMEOUT_S)
+                gpus_lost[index] += workers.hear(reply)
+            except TimeoutError:  # the result went with its worker, and is being computed again
+                continue
+            except KilledWorker:
+                reply = None
+            pending.pop(index).release()  # or Dask would run it again if its worker died
+            if reply is None and index != alone:
+                suspects.append(index)
+            elif reply and reply.gpu_fault and gpus_lost[index] < _MOST_GPUS_LOST_TO_AN_ITEM:
+                pending[index] = submit(items[index])
+            else:
+                yield items[index], reply.result if reply else None
 
 
 @contextmanager
@@ -195,7 +177,7 @@ def _joined_client(address: str) -> "Client":
     from distributed import Client
 
     try:
-        return Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
+        return Client(address, timeout=_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:  # the last two are about TLS settings
         raise InputError(
             f"No Dask scheduler answers at {address} ({error}). Check the address and port and, for tls://, the "
@@ -216,10 +198,7 @@ def _devices(workers: int, device: str) -> list[str]:
     return [device if is_a_gpu else str(choose_device(device))] * workers
 
 
-_one_at_a_time = threading.Lock()  # a worker's threads share its cores, its models and torch's random state
-
-
-def _call(function: Callable[[Item, str], Result], devices: list[str], topic: str, item: Item) -> Result | _LostGpu:
+def _call(function: Callable[[Item, str], Any], devices: list[str], item: Item) -> _Reply:
     """Runs on a worker."""
     import dask.system
     import torch
@@ -227,18 +206,17 @@ def _call(function: Callable[[Item, str], Result], devices: list[str], topic: st
 
     from egocache.support.hardware import DeviceError, check_still_working, choose_device, device_name
 
-    worker, has_begun = get_worker(), False
-    index = int(worker.name) if len(devices) > 1 else 0  # a local cluster numbers its workers
+    worker, name = get_worker(), ""
     with _one_at_a_time:
         torch.set_num_threads(max(1, dask.system.CPU_COUNT // len(devices)))  # Dask would leave it at one
         try:
-            device, has_begun = choose_device(devices[index]), True
-            worker.log_event(topic, {"worker": worker.address, "device": f"{device} ({device_name(device)})"})
+            device = choose_device(devices[int(worker.name) if len(devices) > 1 else 0])  # local workers are numbered
+            name = f"{device} ({device_name(device)})"
             result = function(item, str(device))
             check_still_working(device)  # the function may have taken the GPU's failure for the item's
         except DeviceError as error:
-            return _LostGpu(worker.address, str(error), has_begun)
-    return result
+            return _Reply(worker.address, name, gpu_fault=str(error))
+    return _Reply(worker.address, name, result)
 
 
 def _close_worker(dask_worker: Any) -> None:

@@ -1,7 +1,9 @@
 """Which device to compute on, and in which precision."""
 
+import os
 import platform
 import re
+import subprocess
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from egocache.support import gpus
 from egocache.support.errors import EgocacheError, InputError
 
 # Every attention kernel but cuDNN's, which builds a plan for each new shape: nearly every batch has its own.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_TASK_ID", "_CONDOR_SLOT")
+# For each CUDA build of PyTorch, the oldest driver and the range of compute capabilities. PyPI has the first.
+_BUILDS = {"13.0": (580, 7.5, 12.1), "12.6": (525, 5.0, 9.0)}
 
 
 class DeviceError(EgocacheError):
@@ -36,16 +40,14 @@ def choose_device(name: str) -> torch.device:
     device = torch.device("cuda" if name == "auto" else name)
     if device.index and 0 < (count := torch.cuda.device_count()) <= device.index:
         raise InputError(f"--device {name}: PyTorch sees {count} CUDA devices here, numbered from 0.")
-    with warnings.catch_warnings(record=True) as remarks:  # the error below says what they would
-        warnings.simplefilter("always")
-        fault = _fault_of(device)
-    if not fault:
-        return device
-    if gpus.is_gpu_expected(any("too old" in str(text) for text in (fault, *(each.message for each in remarks)))):
-        raise DeviceError(
-            f"There is a GPU here, and PyTorch {torch.__version__} cannot use it: {fault}. {gpus.advice()} "
-            "To compute on the CPU instead, pass --device cpu."
-        )
+    with warnings.catch_warnings(action="ignore"):  # the error below says what they would
+        if not (fault := _fault_of(device)):
+            return device
+        if _is_gpu_expected(fault):
+            raise DeviceError(
+                f"There is a GPU here, and PyTorch {torch.__version__} cannot use it: {fault}. {_advice()} "
+                "To compute on the CPU instead, pass --device cpu."
+            )
     if name != "auto":
         raise InputError(f"--device {name}: PyTorch sees 0 CUDA devices here. Try --device cpu.")
     return torch.device("cpu")
@@ -69,6 +71,48 @@ def _fault_of(device: torch.device, ignoring: type[Exception] | tuple[()] = ()) 
     except Exception as error:  # a build without CUDA raises AssertionError, and the others several kinds
         return re.split(r"\n|\. ", str(error).strip())[0].rstrip(".")
     return None
+
+
+def _is_gpu_expected(fault: str) -> bool:
+    """Whether this process was meant to have a GPU, although PyTorch cannot compute on one."""
+    is_a_job = any(name in os.environ for name in _JOB_VARIABLES)  # schedulers set the variable if they give a GPU
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "" if is_a_job else "all")
+    if visible.strip().lower() in ("", "-1", "none", "nodevfiles"):
+        return False
+    if torch.cuda.device_count():
+        return True
+    listing = _nvidia_smi("-L")
+    return bool(re.search(r"^GPU \d|version mismatch", listing, re.MULTILINE)) if listing else "too old" in fault
+
+
+def _advice() -> str:
+    """What to install or check, from the GPU and driver that `nvidia-smi` reports."""
+    listing = _nvidia_smi("--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader")
+    pip = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl"
+    install = {build: f"`{pip}/cu{build.replace('.', '')}`" for build in _BUILDS}
+    if "version mismatch" in listing:
+        return "NVIDIA's driver was updated while it was loaded. Restart the machine."
+    if not (gpu := re.search(r"^(.+), (\d+)[\d.]*, (\d+\.\d)$", listing, re.MULTILINE)):
+        return f"For a V100 or older GPU, or a driver before 580, run {install['12.6']}; otherwise {install['13.0']}."
+    found = f"This is {gpu[1]} (compute capability {gpu[3]}) with driver {gpu[2]}."
+    suitable = [build for build, (_, oldest, newest) in _BUILDS.items() if oldest <= float(gpu[3]) <= newest]
+    usable = [build for build in suitable if int(gpu[2]) >= _BUILDS[build][0]]
+    if torch.version.cuda in usable:
+        return f"{found} This build suits it, so see whether `nvidia-smi` shows it full, in use or faulty."
+    if usable:
+        return f"{found} Install the build for it: {install[usable[0]]}."
+    if suitable:
+        return f"{found} Update the driver to {_BUILDS[suitable[-1]][0]}, then run {install[suitable[-1]]}."
+    return f"{found} See https://pytorch.org/get-started for a build that supports it."
+
+
+def _nvidia_smi(*options: str) -> str:
+    """What it prints, or nothing if it is not installed or does not answer."""
+    try:
+        result = subprocess.run(["nvidia-smi", *options], capture_output=True, text=True, timeout=20, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return result.stdout + result.stderr
 
 
 def device_name(device: torch.device) -> str:
