@@ -1,4 +1,4 @@
-"""The last two steps of making an entry, whether it was computed, imported or pulled."""
+"""The last steps of making an entry, whether it was computed or imported."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -7,7 +7,7 @@ from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.coverage import entry_path, standing
 from egocache.cache_schema.entry import EntryWriter
 from egocache.cache_schema.recipe import Recipe
-from egocache.cache_schema.store import Store
+from egocache.cache_schema.store import Failure, Store
 
 
 def seal_entry(
@@ -23,3 +23,9 @@ def commit_entry(store: Store, built: Path, recipe: Recipe, clip: Clip) -> None:
     target = entry_path(store, recipe, clip)
     store.commit(built, target, replace=standing(store, recipe, clip).condition == "damaged")
     store.clear_failure(target.name)
+
+
+def fail_entry(store: Store, recipe: Recipe, clip: Clip, cause: str) -> None:
+    """Record in the cache why an entry could not be made."""
+    path = entry_path(store, recipe, clip)
+    store.record_failure(path.name, Failure(recipe.stage, clip.id, cause, damaged=path.exists()))

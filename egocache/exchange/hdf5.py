@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from rich.filesize import decimal
 
-from egocache.cache_schema.annotations import Facet, Span, utterance_id
+from egocache.cache_schema.annotations import Facet, Span
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.entry import Entry, Rows
@@ -28,8 +28,10 @@ from egocache.support.terminal import log, progress, some
 
 FORMAT_ATTRIBUTE, FORMAT = "egocache_export", 1
 PIECE_STEPS = 4096
-_NO_LABEL = -1
-_NOT_COVERED = (-1, -1)
+_CLIP_COLUMNS = dict.fromkeys(("id", "split", "group", "wearer", "digests"), TEXT)
+_UTTERANCE_COLUMNS = dict.fromkeys(("id", "clip", "speaker", "split", "group", "text"), TEXT)
+_UTTERANCE_COLUMNS |= {"start": "float64", "end": "float64", "label": "int8", "by_wearer": "bool"}
+_TRACK_COLUMNS = dict.fromkeys(("clip", "first", "stop", *Span._fields), "int64") | {"speaker": TEXT}
 
 
 @dataclass(frozen=True)
@@ -56,17 +58,14 @@ def export_hdf5(
 ) -> ExportReport:
     """Write these stages' features for these splits. No `stages` means every current one, and no `splits` all clips."""
     for recipe in cache.store.recipes():
-        if (
-            IMPORTED in recipe.locations
-            and out.exists()
-            and Path(recipe.locations[IMPORTED]).resolve() == out.resolve()
-        ):
+        if out.exists() and Path(recipe.locations.get(IMPORTED, "/")).resolve() == out.resolve():
             raise InputError(f"{out} is what {recipe.name} was imported from, and may hold more. Choose another name.")
     output = Output(out, f"features from {cache.store.root}", "the export")
     wanted = clips_in(cache.catalog, splits)
     recipes = _choose_recipes(cache, stages, wanted)
     ready = cache.complete_clips(recipes, wanted, skip_incomplete)
     clips = list(map(cache.clip, ready))
+    utterances = cache.utterances[cache.utterances["clip"].isin(ready)].fillna({"label": -1})
     with (
         output.writing() as partial,
         _GuardedFile(partial, "w+") as target,
@@ -74,14 +73,15 @@ def export_hdf5(
         progress("Exporting", len(clips) * len(recipes), "entries") as advance,
     ):
         file.attrs[FORMAT_ATTRIBUTE] = FORMAT
-        _write_catalog(file, cache, clips)
+        rows = [(clip.id, clip.split, clip.group, clip.wearer, json.dumps(known_facets(clip))) for clip in clips]
+        _write_table(file.create_group("clips"), _CLIP_COLUMNS, rows)
+        _write_table(file.create_group("utterances"), _UTTERANCE_COLUMNS, utterances[[*_UTTERANCE_COLUMNS]].to_numpy())
         for recipe in recipes:
             for _ in _write_stage(file.create_group(f"stages/{recipe.stage}"), cache, recipe, clips):
                 target.raise_if_failed()
                 advance(1)
-    utterances = sum(len(cache.catalog.utterances[clip]) for clip in ready)
-    skipped = sorted({*wanted} - {*ready})
-    return ExportReport(str(out), [r.name for r in recipes], len(clips), utterances, out.stat().st_size, skipped)
+    names, skipped = [recipe.name for recipe in recipes], sorted({*wanted} - {*ready})
+    return ExportReport(str(out), names, len(clips), len(utterances), out.stat().st_size, skipped)
 
 
 class _GuardedFile(io.FileIO):
@@ -139,28 +139,6 @@ def _choose_recipes(cache: Cache, stages: Sequence[str], clip_ids: list[str]) ->
     return list(by_stage.values())
 
 
-def _write_catalog(file: h5py.File, cache: Cache, clips: list[Clip]) -> None:
-    _write_table(
-        file.create_group("clips"),
-        dict.fromkeys(("id", "split", "group", "wearer", "digests"), TEXT),
-        [(clip.id, clip.split, clip.group, clip.wearer, json.dumps(known_facets(clip))) for clip in clips],
-    )
-    _write_table(
-        file.create_group("utterances"),
-        dict.fromkeys(("id", "clip", "speaker", "split", "group", "text"), TEXT)
-        | {"start": "float64", "end": "float64", "label": "int8", "by_wearer": "bool"},
-        [
-            (
-                *(utterance_id(clip.id, span), clip.id, span.speaker, clip.split, clip.group, text),
-                *(span.start_ms / 1000, span.end_ms / 1000, _NO_LABEL if label is None else label),
-                span.speaker == clip.wearer,
-            )
-            for clip in clips
-            for span, text, label in cache.catalog.utterances[clip.id]
-        ],
-    )
-
-
 def _write_stage(group: h5py.Group, cache: Cache, recipe: Recipe, clips: list[Clip]) -> Iterator[None]:
     """Write one stage, yielding after each clip. Steps go by clip, track and time, so an utterance is one slice."""
     group.attrs["recipe"] = msgspec.json.encode(recipe).decode()
@@ -179,32 +157,25 @@ def _write_stage(group: h5py.Group, cache: Cache, recipe: Recipe, clips: list[Cl
         bounds = written + entry.read(entry.rows_in_order, []).track.searchsorted(np.arange(len(entry.tracks) + 1))
         for track, first, stop in zip(entry.tracks, bounds[:-1], bounds[1:], strict=True):
             tracks.append((index, first, stop, *(track if isinstance(track, Span) else (track, -1, -1))))
-        for rows in _pieces(entry):
-            steps = entry.read(rows)
+        for start in range(0, len(entry), PIECE_STEPS):
+            steps = entry.read(entry.rows_in_order[start : start + PIECE_STEPS])
             for name, values in {"time": steps.time_s, "present": steps.present, **steps.columns}.items():
-                _put(arrays[name], written, values)
-            written += len(rows)
+                _put(arrays[name], written + start, values)
+        written += len(entry)
         yield
     group["slices"] = np.array(slices, dtype=np.int64).reshape(-1, 2)
-    columns = dict.fromkeys(("clip", "first", "stop", *Span._fields), "int64") | {"speaker": TEXT}
-    _write_table(group.create_group("tracks"), columns, tracks)
+    _write_table(group.create_group("tracks"), _TRACK_COLUMNS, tracks)
 
 
 def _slice_of(entry: Entry, span: Span, positions: Rows) -> tuple[int, int]:
     try:
         rows = entry.rows_of(span)
     except NotExtractedError:
-        return _NOT_COVERED
+        return -1, -1
     return (positions[rows[0]], positions[rows[-1]] + 1) if len(rows) else (0, 0)
 
 
-def _pieces(entry: Entry) -> list[Rows]:
-    """The rows in order. Each piece lies within one block of the entry, which bounds what reading it loads."""
-    rows = entry.rows_in_order
-    return np.split(rows, np.flatnonzero(np.diff(rows // PIECE_STEPS)) + 1)
-
-
-def _write_table(group: h5py.Group, dtypes: Mapping[str, str], rows: Sequence[Sequence[object]]) -> None:
+def _write_table(group: h5py.Group, dtypes: Mapping[str, str], rows: Sequence[Sequence[object]] | np.ndarray) -> None:
     for position, (name, dtype) in enumerate(dtypes.items()):
         array = group.create_dataset(name, (len(rows),), _stored_type(dtype))
         _put(array, 0, np.array([row[position] for row in rows], dtype=array.dtype))

@@ -132,11 +132,11 @@ def test_export_refuses_gaps_and_other_files_and_survives_interruption(arrays, m
     with pytest.raises(InputError, match="not egocache's own"):
         export("tables/clips.csv", splits=["train"])
 
-    def interrupt(entry):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     before = {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
-    monkeypatch.setattr(hdf5, "_pieces", interrupt)
+    monkeypatch.setattr("egocache.cache_schema.entry.Entry.read", interrupt)
     with pytest.raises(KeyboardInterrupt):
         export(splits=["train"])
     assert {path: path.read_bytes() for path in Path().iterdir() if path.is_file()} == before
@@ -273,10 +273,14 @@ def test_files_that_are_not_features_are_refused(arrays):
         bring(as_hdf5({"x": np.zeros(3)}))
     with pytest.raises(InputError, match="cannot be read as HDF5"):
         bring("tables/clips.csv")
-    with h5py.File("unfinished.h5", "w") as file:
-        file.create_dataset("plain", (50, 3), "f4", chunks=(10, 3))[:10] = 1
-    with pytest.raises(InputError, match="never written in full"):
-        bring("unfinished.h5", rate_hz=10)
+    for options in {}, {"chunks": (7, 2)}, {"chunks": (7, 2), "compression": "gzip"}:
+        with h5py.File("unfinished.h5", "w") as file:
+            file.create_dataset("plain", (50, 3), "f4", **options)[: 10 if options else 0] = 1
+        with pytest.raises(InputError, match="never written in full"):
+            bring("unfinished.h5", rate_hz=10)
+        with h5py.File("unfinished.h5", "r+") as file:
+            file["plain"][:] = 1
+        assert bring("unfinished.h5", rate_hz=10).imported == 1
 
 
 class LeavesATrace:

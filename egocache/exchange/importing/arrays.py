@@ -4,31 +4,42 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import h5py
 import numpy as np
 
-from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Span, Utterance, utterance_id
+from egocache.cache_schema.annotations import UNKNOWN_SPEAKER, Facet, Span, Utterance, utterance_id
 from egocache.cache_schema.catalog import Catalog
 from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column, Recipe
 from egocache.exchange.hdf5 import PIECE_STEPS
-from egocache.exchange.importing.source import MAX_STEP_VALUES, READS, ClipSteps, UnusableClipError
 from egocache.pipeline.media.container import stated_duration_s
 from egocache.support.arrays import Array
 from egocache.support.digests import visible_files
 from egocache.support.errors import InputError, MediaError
 from egocache.support.terminal import some
 
-_MAX_RATE_HZ = 1000
+READS: tuple[Facet, ...] = ("id", "media", "spans")  # an imported entry goes stale with these, as a computed one would
+MAX_STEP_VALUES, _MAX_RATE_HZ = 1 << 16, 1000
 # Backbones lose or add steps at the edges. An array further than this from its utterance's length is a mistake.
 _SLACK_STEPS, _SLACK_S = 2, 0.25
 _CLIP_SLACK_S, _CLIP_SLACK_SHARE = 1, 0.02  # a file's sound and picture differ a little in length
 _SUSPECT_RATIO = 1.5  # of an array's length to the last utterance's end, where no video says how long the clip is
 
 Opener = Callable[[], Array]  # gives something that slices like an array, without reading it
+
+
+class ClipSteps(NamedTuple):
+    tracks: list[Span] | list[str]
+    pieces: Iterator[Steps]
+    warnings: list[str]
+
+
+class UnusableClipError(Exception):
+    """The file has features for this clip, but they do not fit it. The other clips are still imported."""
 
 
 def npy_arrays(folder: Path) -> dict[str, Opener]:
@@ -55,30 +66,20 @@ def open_dataset(group: h5py.Group, name: str) -> h5py.Dataset:
     dataset = group[name]
     if dataset.shape is None or dataset.file != group.file or dataset.external or dataset.is_virtual:
         raise InputError(f"{group.file.filename} does not itself hold the data of '{name}'. Copy the data into it.")
-    if dataset.size and not _is_written(dataset):
+    if dataset.size and dataset.id.get_space_status() != h5py.h5d.SPACE_STATUS_ALLOCATED:
         raise InputError(f"{group.file.filename}: '{name}' was never written in full. Compute it again.")
     return dataset
 
 
-def _is_written(dataset: h5py.Dataset) -> bool:
-    if not dataset.chunks:
-        return bool(dataset.id.get_storage_size())
-    counts = (math.ceil(size / chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True))
-    return bool(dataset.id.get_num_chunks() == math.prod(counts))
-
-
 class NamedArrays:
-    """Reads arrays that were computed elsewhere.
-
-    With a rate, arrays are [steps, dim] from the start of their utterance or clip; without, [dim].
-    """
+    """With a rate, the arrays are [steps, dim] from the start of their utterance or clip. Without, they are [dim]."""
 
     def __init__(
         self, path: Path, openers: Mapping[str, Opener], stage: str, rate_hz: float | None, catalog: Catalog
     ) -> None:
         if rate_hz is not None and not 0 < rate_hz <= _MAX_RATE_HZ:
             raise InputError(f"--rate-hz {rate_hz:g}: give a rate above 0, up to {_MAX_RATE_HZ}.")
-        self._path, self._rate_hz = path, rate_hz
+        self._path, self._rate_hz, self._slack_steps = path, rate_hz, max(_SLACK_STEPS, _SLACK_S * (rate_hz or 0))
         ids = [utterance_id(clip, span) for clip, rows in catalog.utterances.items() for span, *_ in rows]
         known = {*ids, *catalog.clips}
         names = {name: name if name in known else unquote(name) for name in openers}
@@ -137,79 +138,67 @@ class NamedArrays:
         return width
 
     def read(self, clip: Clip, utterances: list[Utterance]) -> ClipSteps | None:
+        """None if the file has nothing for this clip."""
+        spans = [span for span, *_ in utterances]
         if self._by_clip:
-            return self._cut_clip(clip, [span for span, *_ in utterances]) if clip.id in self._openers else None
-        names = {span: name for span, *_ in utterances if (name := utterance_id(clip.id, span)) in self._openers}
-        lacking = [utterance_id(clip.id, span) for span in _scored(clip, utterances) if span not in names]
+            return self._cut_clip(clip, spans) if clip.id in self._openers else None
+        names = {span: name for span in spans if (name := utterance_id(clip.id, span)) in self._openers}
+        # Reading any other utterance that the file lacks is an error.
+        others = [u for u in utterances if u.span.speaker not in (clip.wearer, UNKNOWN_SPEAKER)]
+        needed = [u for u in others if u.label is not None] or others
+        lacking = [utterance_id(clip.id, u.span) for u in needed if u.span not in names]
         if lacking and names:
             raise UnusableClipError(f"has no array for {some(lacking, shown=2)}")
         pieces = (piece for track, item in enumerate(names.items()) for piece in self._utterance(track, *item))
-        return None if lacking else ClipSteps(list(names), pieces)
+        return None if lacking else ClipSteps(list(names), pieces, warnings=[])
 
     def _utterance(self, track: int, span: Span, name: str) -> Iterator[Steps]:
-        array, start_s = self._openers[name](), span.start_ms / 1000
-        if self._rate_hz is None:
-            yield self._steps(name, track, np.array([start_s]), np.asarray(array))
-            return
-        duration_s = (span.end_ms - span.start_ms) / 1000
-        if abs(len(array) - duration_s * self._rate_hz) > self._slack_steps(self._rate_hz):
+        array, duration_s = self._openers[name](), (span.end_ms - span.start_ms) / 1000
+        if not self._rate_hz:
+            array = np.asarray(array).reshape(1, -1)
+        elif abs(len(array) - duration_s * self._rate_hz) > self._slack_steps:
             raise InputError(
                 f"{self._path}: '{name}' has {len(array):,} steps, but {duration_s:g} s at {self._rate_hz:g} Hz is "
                 f"{duration_s * self._rate_hz:,.0f}. Check --rate-hz, and cut off any padding."
             )
-        yield from self._run(name, track, array, range(max(len(array), 1)), start_s, self._rate_hz)
+        return self._pieces(name, array, track, range(max(len(array), 1)), span.start_ms / 1000)
 
     def _cut_clip(self, clip: Clip, spans: list[Span]) -> ClipSteps:
-        """Each utterance gets the steps that it overlaps."""
+        """Each utterance gets the steps that it overlaps. A length that suggests a wrong rate is refused or noted."""
         array, rate_hz = self._openers[clip.id](), self._rate_hz or 1
         runs = [overlapping(span, rate_hz) for span in spans]
-        late = sum(run.stop - len(array) > self._slack_steps(rate_hz) for run in runs)
-        warning = self._check_length(clip, len(array) / rate_hz, spans, late)
-        pieces = (
-            piece for item in enumerate(runs) for piece in self._run(clip.id, item[0], array, item[1], 0, rate_hz)
-        )
-        return ClipSteps(spans, pieces, [warning] if warning else [])
-
-    def _check_length(self, clip: Clip, array_s: float, spans: list[Span], late: int) -> str:
-        """Refuse or warn of an array whose length suggests a wrong rate, which would misplace every step."""
-        clip_s, spoken_s = _length_s(clip), max((span.end_ms for span in spans), default=0) / 1000
-        slack_s = max(_CLIP_SLACK_S, _CLIP_SLACK_SHARE * clip_s, _SLACK_STEPS / (self._rate_hz or 1))
+        array_s, clip_s = len(array) / rate_hz, _length_s(clip)
+        spoken_s = max((span.end_ms / 1000 for span in spans), default=math.inf)
+        slack_s = max(_CLIP_SLACK_S, _CLIP_SLACK_SHARE * clip_s, _SLACK_STEPS / rate_hz)
         if clip_s and array_s > clip_s + slack_s:
             raise InputError(
-                f"{self._path}: '{clip.id}' lasts {array_s:.1f} s at {self._rate_hz:g} Hz, and its clip "
+                f"{self._path}: '{clip.id}' lasts {array_s:.1f} s at {rate_hz:g} Hz, and its clip "
                 f"{clip_s:.1f} s. Check --rate-hz, and cut off any padding."
             )
-        if late:
+        cause = ""
+        if late := sum(run.stop - len(array) > self._slack_steps for run in runs):
             cause = f"so {late} utterances are masked from there on"
         elif array_s < clip_s - slack_s:
             cause = f"and the clip at {clip_s:.1f} s"
-        elif spans and not clip_s and array_s > _SUSPECT_RATIO * spoken_s + slack_s:
+        elif not clip_s and array_s > _SUSPECT_RATIO * spoken_s + slack_s:
             cause = f"and its last utterance at {spoken_s:.1f} s"
-        else:
-            return ""
-        return f"its array ends at {array_s:.1f} s, {cause}; check --rate-hz"
+        pieces = (piece for track, run in enumerate(runs) for piece in self._pieces(clip.id, array, track, run, 0))
+        warnings = [f"its array ends at {array_s:.1f} s, {cause}; check --rate-hz"] if cause else []
+        return ClipSteps(spans, pieces, warnings)
 
-    def _run(self, name: str, track: int, array: Array, run: range, zero_s: float, rate_hz: float) -> Iterator[Steps]:
+    def _pieces(self, name: str, array: Array, track: int, run: range, zero_s: float) -> Iterator[Steps]:
+        """These rows of an array that begins at `zero_s`. Those that are all NaN, or past its end, are masked."""
         for first in run[::PIECE_STEPS]:
             stop = min(first + PIECE_STEPS, run.stop)
-            yield self._steps(name, track, zero_s + np.arange(first, stop) / rate_hz, array[first:stop])
-
-    def _steps(self, name: str, track: int, time_s: Array, rows: Array) -> Steps:
-        """Steps that are all NaN, or past the end of `rows`, are masked."""
-        values = np.full((len(time_s), *self._column.shape), np.nan, dtype=self._column.dtype)
-        rows = rows.reshape(-1, *self._column.shape)
-        with np.errstate(over="ignore"):
-            values[: len(rows)] = rows
-        present = ~np.isnan(values).all(axis=1)
-        if not np.isfinite(values[present]).all():
-            raise InputError(
-                f"{self._path}: '{name}' has values that are not finite. To mask a step, make all of it NaN."
-            )
-        return Steps(np.full(len(time_s), track), time_s, present, {"values": values})
-
-    @staticmethod
-    def _slack_steps(rate_hz: float) -> float:
-        return max(_SLACK_STEPS, _SLACK_S * rate_hz)
+            values = np.full((stop - first, *self._column.shape), np.nan, dtype=self._column.dtype)
+            rows = array[first:stop].reshape(-1, *self._column.shape)
+            with np.errstate(over="ignore"):
+                values[: len(rows)] = rows
+            present = ~np.isnan(values).all(axis=1)
+            if not np.isfinite(values[present]).all():
+                raise InputError(f"{self._path}: '{name}' is not finite. To mask a step, make all of it NaN.")
+            time_s = zero_s + np.arange(first, stop) / (self._rate_hz or 1)
+            yield Steps(np.full(len(time_s), track), time_s, present, {"values": values})
 
 
 def _length_s(clip: Clip) -> float:
@@ -220,12 +209,6 @@ def _length_s(clip: Clip) -> float:
         return clip.media.duration_s or max(stated_duration_s(clip.media) - clip.media.offset_s, 0)
     except MediaError:
         return 0
-
-
-def _scored(clip: Clip, utterances: list[Utterance]) -> list[Span]:
-    """The utterances that a clip cannot do without. Reading any other that the file lacks is an error."""
-    others = [u for u in utterances if u.span.speaker not in (clip.wearer, UNKNOWN_SPEAKER)]
-    return [u.span for u in others if u.label is not None] or [u.span for u in others]
 
 
 def overlapping(span: Span, rate_hz: float) -> range:

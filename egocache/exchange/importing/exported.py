@@ -19,8 +19,7 @@ from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.sealed import TEXT
 from egocache.exchange.hdf5 import FORMAT, FORMAT_ATTRIBUTE, PIECE_STEPS, known_facets, step_columns
-from egocache.exchange.importing.arrays import open_dataset
-from egocache.exchange.importing.source import MAX_STEP_VALUES, READS, ClipSteps, UnusableClipError
+from egocache.exchange.importing.arrays import MAX_STEP_VALUES, READS, ClipSteps, UnusableClipError, open_dataset
 from egocache.support.errors import InputError
 from egocache.support.settings import suggest
 
@@ -85,8 +84,8 @@ class ExportedStage:
         if changed := [f for f in self.recipe.reads if f in then and f in now and then[f] != now[f]]:
             raise UnusableClipError(f"was exported when the clip had other {' and '.join(changed)}")
         tracks = self._tracks[clip.id]
-        is_by_person = self.recipe.tracks == "person"
-        return ClipSteps([span.speaker for span in tracks] if is_by_person else list(tracks), self._pieces(tracks))
+        names = [span.speaker for span in tracks] if self.recipe.tracks == "person" else list(tracks)
+        return ClipSteps(names, self._pieces(tracks), warnings=[])
 
     def _pieces(self, tracks: dict[Span, range]) -> Iterator[Steps]:
         for track, run in enumerate(tracks.values()):

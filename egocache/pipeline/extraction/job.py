@@ -7,11 +7,12 @@ import numpy as np
 
 from egocache.cache_schema.annotations import Utterance
 from egocache.cache_schema.clip import Clip
+from egocache.cache_schema.committing import fail_entry
 from egocache.cache_schema.coverage import entry_path
 from egocache.cache_schema.entry import Entry
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.sealed import TEXT
-from egocache.cache_schema.store import Failure, Store
+from egocache.cache_schema.store import Store
 from egocache.cache_schema.upkeep.integrity import mark_damaged
 from egocache.support.errors import DamagedError
 
@@ -65,8 +66,7 @@ class Job:
 
     def fail(self, store: Store, recipe: Recipe, cause: str) -> Outcome:
         """Record in the cache why this entry could not be made."""
-        path = entry_path(store, recipe, self.clip)
-        store.record_failure(path.name, Failure(recipe.stage, self.clip.id, cause, damaged=path.exists()))
+        fail_entry(store, recipe, self.clip, cause)
         return Outcome(recipe.stage, self.clip.id, "failed", cause)
 
 
