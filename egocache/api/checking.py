@@ -1,6 +1,5 @@
 """Checking that this machine can do the work, and how fast."""
 
-import json
 import logging
 import os
 import shutil
@@ -9,28 +8,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import Literal
 
 from rich.filesize import decimal
 
-from egocache.api.features import ingest
-from egocache.api.opening import Location, cache_path, open
-from egocache.api.runs import train_head
+from egocache.api.opening import Location, cache_path
 from egocache.cache_schema.store import Store
-from egocache.support.errors import EgocacheError, InputError
-from egocache.support.plugin_code import describe_error
-from egocache.support.registry import name_of
+from egocache.support.errors import EgocacheError, NotExtractedError
+from egocache.support.registry import describe_error, name_of
 from egocache.support.terminal import log, table
-
-Result = Literal["ok", "failed", "not checked"]
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
-    result: Result
+    result: Literal["ok", "failed", "not checked"]
     details: str
 
 
@@ -48,10 +41,6 @@ class Checkup:
         )
 
 
-class _NotCheckedError(Exception):
-    """What a check needs is not on this machine."""
-
-
 def doctor(
     *, only: Sequence[str] = (), download: bool = False, cache: Location | None = None, device: str = "auto"
 ) -> Checkup:
@@ -64,21 +53,22 @@ def doctor(
         only: run just these stages and heads, given by name or as Python files.
         download: fetch missing weights (up to 3 GB). Without it, the stages that need them are not checked.
     """
+    from egocache.api.trial import Trial  # imports torch
     from egocache.heads.head import HEADS
     from egocache.pipeline.backbones.weights import MODELS
     from egocache.pipeline.extraction.graph import STAGES
 
     names = [only] if isinstance(only, str) else list(only)
     heads = [name for name in names if HEADS.offers(name)] if names else HEADS.names()
-    stages = [name for name in names if name not in heads] if names else STAGES.names()
-    kinds = {name: STAGES.find(name) for name in stages}
+    # Evaluation noise is the same network again, many times over. A wrong name is refused here, before any work.
+    stages = [name for name in names if name not in heads and STAGES.find(name)]
+    stages = stages if names else [name for name in STAGES.names() if STAGES.find(name).role != "evaluation noise"]
     checks = [_check("device", partial(_device, device)), _check("cache", partial(_file_system, cache_path(cache)))]
     if checks[0].result == "ok":
         with tempfile.TemporaryDirectory(prefix="egocache-") as folder, _downloads(allowed=download):
-            trial = _Trial(Path(folder), device)
-            for name, kind in kinds.items():
-                if names or kind.role != "evaluation noise":  # the same network again, many times over
-                    checks.append(_check(f"stage {name_of(name)}", partial(trial.stage, name, kind.follows)))
+            with _quiet():
+                trial = Trial(Path(folder), device)
+            checks += [_check(f"stage {name_of(name)}", partial(trial.stage, name)) for name in stages]
             checks += [_check(f"head {name_of(name)}", partial(trial.head, name)) for name in heads]
     else:
         checks.append(Check("stages and heads", "not checked", "They need a device that works."))
@@ -91,11 +81,17 @@ def doctor(
 
 
 def _check(name: str, attempt: Callable[[], str]) -> Check:
+    from egocache.pipeline.backbones.weights import WeightsUnavailable
+
     log.info("Checking %s", name)
     try:
-        return Check(name, "ok", attempt())
-    except _NotCheckedError as error:
-        return Check(name, "not checked", str(error))
+        with _quiet():
+            return Check(name, "ok", attempt())
+    except WeightsUnavailable as error:
+        advice = "Its weights are not on this machine. `egocache doctor --download` fetches up to 3 GB."
+        return Check(name, "not checked", advice if "EGOCACHE_DOWNLOADS is none" in str(error) else str(error))
+    except NotExtractedError:
+        return Check(name, "not checked", "It reads a stage that has not passed here.")
     except Exception as error:  # finding these is the point
         log.debug("%s failed", name, exc_info=True)
         return Check(name, "failed", str(error) if isinstance(error, EgocacheError) else describe_error(error))
@@ -142,61 +138,3 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         log.setLevel(level)
-
-
-class _Trial:
-    """A scratch cache with one clip of the demo's sample. Heads train on what the stages have left in it."""
-
-    def __init__(self, folder: Path, device: str) -> None:
-        self._folder, self._device, self._store = folder, device, Store(folder / "cache")
-        self._timed: dict[str, str] = {}  # recipe's key -> details
-        with _quiet():
-            ingest(str(files("egocache") / "demo/sample"), cache=self._store.root)
-        catalog = open(self._store.root).catalog
-        self._clip, *others = sorted(catalog.clips.values(), key=lambda clip: (clip.split != "train", clip.id))
-        self._utterances = catalog.utterances[self._clip.id]
-        for clip in others:
-            catalog.remove(clip.id)
-        with self._store.workspace() as workspace, self._store.changing_state() as state:
-            state.catalog = catalog.write(self._store, workspace)
-
-    def stage(self, name: str, leader: str | None) -> str:
-        from egocache.pipeline.backbones.weights import WeightsUnavailable
-        from egocache.pipeline.extraction.graph import resolve
-        from egocache.pipeline.extraction.job import Job
-        from egocache.pipeline.extraction.timing import time_stage
-
-        try:
-            wanted = resolve([name, leader] if leader else [name], {})[0]  # it may load its leader's weights late
-            for recipe in wanted.lineage:
-                if recipe.key not in self._timed:
-                    job = Job(self._clip, self._utterances, [recipe])
-                    timing = time_stage(self._store, job, self._device, self._folder / "verdicts")
-                    self._store.choose([recipe])
-                    self._timed[recipe.key] = timing.describe()
-        except WeightsUnavailable as error:
-            is_our_choice = "EGOCACHE_DOWNLOADS is none" in str(error)
-            advice = "Its weights are not on this machine. `egocache doctor --download` fetches up to 3 GB."
-            raise _NotCheckedError(advice if is_our_choice else str(error)) from None
-        return self._timed[wanted.key]
-
-    def head(self, name: str) -> str:
-        from egocache.pipeline.extraction.timing import Timing
-        from egocache.support.hardware import choose_device, training_dtype
-
-        precision = str(training_dtype(choose_device(self._device), is_mixed=True)).removeprefix("torch.")
-        if not (exact := self._train(name, is_mixed=False)):
-            return "It has no weights to train."
-        mixed = exact if precision == "float32" else self._train(name, is_mixed=True)
-        difference = None if mixed is exact else abs(mixed[0]["loss"] / exact[0]["loss"] - 1)
-        return "An epoch takes " + Timing(precision, mixed[-1]["seconds"], exact[-1]["seconds"], difference).describe()
-
-    def _train(self, name: str, is_mixed: bool) -> list[dict[str, float]]:
-        """The records of two epochs. The first sets up kernels, so the second gives the time."""
-        out, settings = Path(tempfile.mkdtemp(dir=self._folder)), {"epochs": 2, "mixed_precision": is_mixed}
-        try:
-            with _quiet():
-                train_head(name, out=out, settings=settings, cache=self._store.root, device=self._device)
-        except InputError as error:
-            raise _NotCheckedError(str(error).replace(str(self._store.root), "the trial").splitlines()[0]) from None
-        return [json.loads(line) for path in out.glob("metrics.jsonl") for line in path.read_text().splitlines()]

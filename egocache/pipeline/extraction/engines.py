@@ -1,9 +1,11 @@
-"""The two ways to run a plan's jobs: in this process, and on Dask. Each yields the jobs as they finish."""
+"""The two ways to run a plan's jobs: in this process, and on Dask. Each yields the jobs as they finish.
+
+What needs torch is imported late, so that a run with nothing to do does not wait for it.
+"""
 
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from filelock import Timeout
 
@@ -14,21 +16,16 @@ from egocache.support.cluster import Cluster
 from egocache.support.errors import InputError
 from egocache.support.terminal import log
 
-if TYPE_CHECKING:
-    from egocache.pipeline.extraction.worker import Worker
-
 Finished = Iterator[tuple[Job, list[Outcome]]]
 
 
 def in_process(store: Store, plan: Plan, device: str, advance: Callable[[Job, float], None]) -> Finished:
     """Run the jobs one after another. `advance(job, share)` is told of each share of a job that is done."""
-    # These import torch, which a run with nothing to do should not wait for.
     from egocache.pipeline.extraction.runner import run_job
     from egocache.pipeline.extraction.worker import Worker
     from egocache.support.hardware import device_name
 
-    worker = Worker(device)
-    stages = ", ".join(recipe.stage for recipe in plan.recipes)
+    worker, stages = Worker(device), ", ".join(recipe.stage for recipe in plan.recipes)
     log.info("Loading %s on %s (%s)", stages, worker.device, device_name(worker.device))
     worker.load(plan.recipes)
     queue = deque((job, False) for job in plan.jobs)
@@ -44,29 +41,19 @@ def on_cluster(store: Store, plan: Plan, device: str, cluster: Cluster) -> Finis
     """Run the jobs on Dask workers, which write straight to the cache."""
     jobs = sorted(plan.jobs, key=lambda job: -job.length_s)  # long clips first, so that workers end together
     for job, outcomes in cluster.map(functools.partial(_work, store), jobs, device):
-        yield job, outcomes or _after_deaths(store, job)
-
-
-def _after_deaths(store: Store, job: Job) -> list[Outcome]:
-    """The outcomes of a job that no worker survived. Some of its entries may have been committed first."""
-    return [
-        Outcome(recipe.stage, job.clip.id, "computed")
-        if standing(store, recipe, job.clip).group
-        else job.fail(store, recipe, "every worker that tried it died or lost its GPU. Is memory short?")
-        for recipe in job.recipes
-    ]
+        outcomes = outcomes or [  # no worker survived it, though some entries may have been committed first
+            Outcome(recipe.stage, job.clip.id, "computed")
+            if standing(store, recipe, job.clip).group
+            else job.fail(store, recipe, "every worker that tried it died or lost its GPU. Is memory short?")
+            for recipe in job.recipes
+        ]
+        yield job, outcomes
 
 
 def _work(store: Store, job: Job, device: str) -> list[Outcome]:
     from egocache.pipeline.extraction.runner import run_job
+    from egocache.pipeline.extraction.worker import lasting_worker
 
     if not store.root.is_dir():
         raise InputError(f"A worker cannot see {store.root}. Put the cache on a file system that all share.")
-    return run_job(store, _worker(device), job, on_progress=lambda _: None)
-
-
-@functools.cache
-def _worker(device: str) -> "Worker":
-    from egocache.pipeline.extraction.worker import Worker
-
-    return Worker(device)
+    return run_job(store, lasting_worker(device), job)

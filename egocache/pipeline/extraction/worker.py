@@ -1,5 +1,6 @@
 """The stages that one process has loaded, each in the fastest precision that agrees with float32."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from egocache.pipeline.extraction.agreement import TOLERANCES, Output, differenc
 from egocache.pipeline.extraction.graph import build
 from egocache.pipeline.stage import Stage
 from egocache.support.digests import digest_json
+from egocache.support.errors import EgocacheError
 from egocache.support.files import write_atomically
 from egocache.support.hardware import check_still_working, choose_device, device_name, fastest_dtype
 from egocache.support.registry import blamed
@@ -30,7 +32,7 @@ class LoadedStage:
     def __init__(self, recipe: Recipe, device: torch.device, verdicts: Path) -> None:
         self.recipe, self._device = recipe, device
         self._verdict_file = verdicts / digest_json([recipe.key, device_name(device), torch.__version__])
-        self._verdict = ""
+        self._verdict = self.fault = ""
         with suppress(OSError):
             self._verdict = self._verdict_file.read_text()
         self._in_float32: tuple[Stage, Runtime] | None = None
@@ -39,33 +41,36 @@ class LoadedStage:
 
     def run(self, work: Callable[[Any], Output]) -> Output:
         """`work(stage)`. Until there is a verdict on a reduced precision, the work is done in float32 too."""
-        output = work(self.stage)
-        if self._is_trusted():
-            return output
-        output = in_memory(output)
+        output: Output | None
+        try:
+            output = work(self.stage)
+            if self._is_trusted():
+                return output
+            output = in_memory(output)
+        except Exception as error:  # such as an operation that has no kernel in this precision
+            if self._is_trusted() or isinstance(error, torch.OutOfMemoryError | EgocacheError | OSError):
+                raise
+            output = None
         self._in_float32 = self._in_float32 or self._load(may_reduce=False)
         exact = in_memory(work(self._in_float32[0]))
-        if (found := difference(output, exact)) is None:
-            return output
-        if found <= TOLERANCES[self.runtime.precision]:
+        found = None if output is None else difference(output, exact)
+        if output is None or (found or 0) > TOLERANCES[self.runtime.precision]:
+            self.use_float32("fails" if output is None else "gives other values")
+            return exact
+        if found is not None:
             self._remember(self.runtime.precision)
-            return output
-        self.fall_back("does not agree with float32")
-        return exact
+        return output
 
-    def fall_back(self, reason: str) -> None:
-        """Say what is wrong with the reduced precision, and use float32."""
-        place = f"in {self.runtime.precision} on {device_name(self._device)}"
-        log.warning("Stage '%s' %s %s, so it runs in float32.", self.recipe.stage, place, reason)
-        self.use_float32()
-
-    def use_float32(self) -> None:
-        """From here on, and in later processes on this kind of device."""
+    def use_float32(self, fault: str = "") -> None:
+        """From here on, and in later processes on this kind of device. `fault` is that of the reduced precision."""
+        if fault:
+            self.fault = f"{fault} in {self.runtime.precision} on {device_name(self._device)}"
+            log.warning("Stage '%s' %s, so it runs in float32.", self.recipe.stage, self.fault)
         self.stage, self.runtime = self._in_float32 or self._load(may_reduce=False)
         self._remember("float32")
 
     def _is_trusted(self) -> bool:
-        return self.runtime.precision in ("float32", self._verdict)
+        return self.runtime.precision in ("float32", self._verdict)  # a backbone may take up int8 at its first call
 
     def _load(self, may_reduce: bool) -> tuple[Stage, Runtime]:
         stage = build(self.recipe)
@@ -100,3 +105,6 @@ class Worker:
             if recipe.key not in self._loaded:
                 self._loaded[recipe.key] = LoadedStage(recipe, self.device, self._verdicts)
         return [self._loaded[recipe.key] for recipe in recipes]
+
+
+lasting_worker = functools.cache(Worker)  # on Dask, so that a process keeps its models from one job to the next

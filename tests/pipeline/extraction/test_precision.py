@@ -52,6 +52,7 @@ class Mine({base}):
         yield Steps(np.arange(2), np.zeros(2), np.ones(2, bool), {{"values": self.values(2)}})
 """
 BASES = ["AudioStage", "FaceStage", "DerivedStage"]
+CHANGES = ["values * np.nan", "values * 1.2", "self.layer.weight.cpu().det()"]  # the last raises RuntimeError
 
 
 @pytest.fixture(autouse=True)
@@ -80,13 +81,15 @@ def test_agreement_is_checked_once_for_each_kind_of_device(dataset, base, monkey
         assert extract(dataset, "third")[0] == ["float16", "float32"]
 
 
-@pytest.mark.parametrize("change", ["values * np.nan", "values * 1.2"])
-@pytest.mark.parametrize("base", BASES)
-def test_a_stage_that_disagrees_runs_in_float32(dataset, base, change, caplog):
+@pytest.mark.parametrize(
+    ("base", "change"),
+    [*zip(BASES, CHANGES, strict=True), *zip(BASES, CHANGES[1:] + CHANGES[:1], strict=True)],
+)
+def test_a_stage_that_disagrees_or_fails_runs_in_float32(dataset, base, change, caplog):
     Path("mine.py").write_text(STAGE.format(base=base, change=change))
     with simulated_gpu():
         assert {*extract(dataset, "first")[1]} == {"float32"}
-        assert "Stage 'mine' in float16 on Simulated GPU does not agree with float32" in caplog.text
+        assert "in float16 on Simulated GPU, so it runs in float32" in caplog.text
         assert extract(dataset, "second")[0] == ["float32"]
         extract(dataset, "exact", float32=True)
     assert snapshot("first", ["mine"]) == snapshot("exact", ["mine"])
