@@ -47,7 +47,7 @@ class Browser:
         self.texts = {clip: self._texts(clip) for clip in self._choose_clips()}
         self.positions = {clip: position for position, clip in enumerate(self.texts)}  # of those that are shown
         self.samples: dict[str, dict[Span, Sample]] = defaultdict(dict)  # by clip
-        self.mistake_samples: dict[tuple[int, str], dict[Span, Sample]] = {}  # by run and clip
+        self.mistake_samples: dict[int, dict[str, dict[Span, Sample]]] = {}  # by run and clip
         self.unreadable: dict[str, str] = {}  # clip -> why it has no pictures
         self._scores = [dict(zip(s.examples, s.utterance_scores.round(4).tolist(), strict=True)) for s in scored]
 
@@ -60,11 +60,11 @@ class Browser:
         if is_hurried:
             lacking = [clip for clip in clips if not self.samples[clip] and clip not in self.unreadable]
             self._take(self.recipes, {clip: wanted[clip][:1] for clip in _spread(lacking, _MOST_SLOW_CLIPS)})
-        # A mistake's picture comes from its run's own recipes, which need not be the current ones.
+        # A mistake's picture comes from its run's own recipes, which need not be the current ones, if it sees faces.
         for position, (run, mistakes) in enumerate(zip(runs, self.mistakes, strict=True)):
             spans = {clip: [[e.span] for e in mistakes if e.clip == clip] for clip, _, _ in mistakes}
-            for clip, taken in self._take(list(run.scoring_recipes.values()), spans).items():
-                self.mistake_samples[position, clip] = taken
+            own = [recipe for recipe in run.scoring_recipes.values() if recipe.tracks == "person"]
+            self.mistake_samples[position] = self._take(own or self.recipes, spans)
 
     def for_script(self, clip_id: str) -> dict[str, Any]:
         """A clip as report.js reads it."""

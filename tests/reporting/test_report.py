@@ -123,6 +123,14 @@ def test_a_clip_with_no_keyframe_in_an_utterance_is_decoded_further_and_never_sh
         assert start_ms <= 1000 * sample["time_s"] < end_ms
 
 
+def test_the_mistakes_of_a_run_that_sees_no_faces_are_drawn_with_the_current_recipes(learnable, monkeypatch):
+    stages = []
+    monkeypatch.setattr(browser, "take_samples", lambda _, recipes, *rest: stages.append(len(recipes)) or {})
+    egocache.report(egocache.train_head("random").run)
+    assert len(stages) > len(egocache.open().catalog.clips)
+    assert set(stages) == {len(egocache.open().stages)}
+
+
 def test_a_users_file_is_not_replaced(cache):
     Path("report.html").write_text("<p>my paper")
     with pytest.raises(InputError, match=r"report\.html exists"):
