@@ -1,3 +1,0 @@
-from egocache.api.scoring import report
-
-__all__ = ["report"]
