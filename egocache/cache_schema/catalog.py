@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,8 @@ from egocache.cache_schema.sealed import TEXT, SealedGroup, SealedWriter, is_int
 from egocache.cache_schema.store import Store
 from egocache.cache_schema.watching import WatchedFiles
 from egocache.support.digests import digest_json
-from egocache.support.errors import DamagedError
+from egocache.support.errors import DamagedError, InputError
+from egocache.support.settings import suggest
 from egocache.support.terminal import progress
 
 _NO_LABEL = -1
@@ -96,13 +97,12 @@ def refresh(clips: Sequence[Clip]) -> list[Clip]:
     return refreshed
 
 
-def record_media(store: Store, workspace: Path, refreshed: Mapping[str, Clip]) -> None:
-    """Keep newly taken media digests, so that those files need not be read again."""
-    with store.changing_state() as state:
-        catalog = Catalog.read(store, state.catalog)
-        for clip_id in refreshed.keys() & catalog.clips.keys():
-            catalog.clips[clip_id] = catalog.clips[clip_id].refreshed()
-        state.catalog = catalog.write(store, workspace)
+def clips_in(catalog: Catalog, splits: Sequence[str]) -> list[str]:
+    """The ids of the clips in these splits, or of all clips if no split is named."""
+    known = {clip.split for clip in catalog.clips.values()}
+    if unknown := sorted(set(splits) - known):
+        raise InputError(f"No clip is in split '{unknown[0]}'. {suggest(unknown[0], known)}")
+    return [clip.id for clip in catalog.clips.values() if clip.split in splits or not splits]
 
 
 def write_boxes(store: Store, workspace: Path, digest: str, boxes: Boxes) -> None:

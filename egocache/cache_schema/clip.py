@@ -27,6 +27,7 @@ class Media(msgspec.Struct, frozen=True, kw_only=True):
     rotation_deg: int = 0  # clockwise, after any rotation that the file asks for
     sound: "Media | None" = None  # a file that replaces this one's sound; its `offset_s` is where the clip starts in it
     sound_tracks: tuple[int, ...] = ()  # the tracks to mix, counted from 1; empty lets the decoder choose
+    trusts_boxes: bool = False  # the user vouches for the face boxes, so they are not searched for faces
 
     # Sources leave the rest alone. It is filled in from the file.
     digest: str = ""  # of the file's bytes; empty if it was never seen
