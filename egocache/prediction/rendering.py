@@ -23,7 +23,7 @@ from egocache.pipeline.media.container import stated_duration_s
 from egocache.pipeline.media.video import sample_pictures, stretch_of, stretched
 from egocache.pipeline.sources.videos import RENDERED
 from egocache.prediction.verdicts import Verdict
-from egocache.reporting.overlay import draw_pose
+from egocache.reporting.clips import draw_pose
 from egocache.support.arrays import Array
 from egocache.support.errors import InputError
 from egocache.support.outputs import Output
@@ -32,7 +32,7 @@ from egocache.support.terminal import progress
 
 _SHORTER_SIDE_PX = 480, 1080  # large enough for legible labels, and no larger than looking needs
 _SOUND_HZ = 48_000
-_WINDOW_FRAMES = 300  # annotations are looked up for this many at a time, so a long video costs no more per frame
+_POSE_FRAMES = 300  # poses are read for this many at a time, to bound memory
 _COLOURS = {True: "#2fd39e", False: "#ffa62b", None: "#c3a6ff"}  # by `to_wearer`
 _SILENT = "#e4e8ee"
 
@@ -43,18 +43,25 @@ class Annotator:
     """Draws every face's box, and the pose and score of whoever speaks."""
 
     def __init__(self, verdicts: Sequence[Verdict], boxes: Boxes, pose: Entry | None) -> None:
-        self._all_spoken = [(frames_of(to_ms(each.start), to_ms(each.end)), each) for each in verdicts]
-        self._all_boxes, self._pose = boxes, pose
-        self._window = range(0)
+        self._verdicts, self._boxes, self._pose = verdicts, boxes, pose
+        spoken = (frames_of(to_ms(each.start), to_ms(each.end)) for each in verdicts)
+        self._starts, self._stops = np.array([(frames.start, frames.stop) for frames in spoken]).reshape(-1, 2).T
+        self._posed = range(0)  # the frames that are in `_rotations`
+        self._rotations: dict[tuple[object, int], Array] = {}  # by person and frame
 
     def draw(self, image: Image.Image, frame: int, scale: Array) -> None:
         """`scale` [4] takes boxes to the image's pixels."""
-        if frame not in self._window:
-            self._look_up(range(frame, frame + _WINDOW_FRAMES))
+        if self._pose is not None and frame not in self._posed:
+            self._posed = range(frame, frame + _POSE_FRAMES)
+            steps = self._pose.read(self._pose.rows_between(frame / GRID_HZ, self._posed.stop / GRID_HZ))
+            seen = steps[steps.present]
+            keys = zip([self._pose.tracks[track] for track in seen.track], frame_at(seen.time_s).tolist(), strict=True)
+            self._rotations = dict(zip(keys, seen.columns["rotation"], strict=True))
         draw, unit_px = ImageDraw.Draw(image), max(min(image.size) // 240, 1)
-        speaking = {verdict.speaker: verdict for frames, verdict in self._spoken if frame in frames}
-        for person, boxes in self._boxes.items():
-            x, y, width, height = boxes[frame - self._window.start] * scale
+        current = np.flatnonzero((self._starts <= frame) & (frame < self._stops)).tolist()
+        speaking = {self._verdicts[index].speaker: self._verdicts[index] for index in current}
+        for person in self._boxes.people_near(range(frame, frame + 1)):
+            x, y, width, height = self._boxes.at(person, np.array([frame]))[0] * scale
             if np.isnan(x):
                 continue
             verdict = speaking.get(person)
@@ -68,18 +75,6 @@ class Annotator:
         for line, verdict in enumerate(speaking.values()):
             corner = 4 * unit_px, image.height - (4 + 16 * line) * unit_px
             _tag(draw, corner, verdict.summary, _COLOURS[verdict.to_wearer], 10 * unit_px)
-
-    def _look_up(self, window: range) -> None:
-        self._window = window
-        self._spoken = [(f, each) for f, each in self._all_spoken if f.start < window.stop and f.stop > window.start]
-        people = self._all_boxes.people_near(window)
-        self._boxes = {person: self._all_boxes.at(person, np.array(window)) for person in people}
-        self._rotations: dict[tuple[object, int], Array] = {}
-        if self._pose is not None:
-            steps = self._pose.read(self._pose.rows_between(window.start / GRID_HZ, window.stop / GRID_HZ))
-            for row in np.flatnonzero(steps.present):
-                person, frame = self._pose.tracks[steps.track[row]], int(frame_at(steps.time_s[row]))
-                self._rotations[person, frame] = steps.columns["rotation"][row]
 
 
 def _tag(draw: ImageDraw.ImageDraw, bottom_left: tuple[float, float], text: str, colour: str, size_px: int) -> None:
@@ -123,13 +118,6 @@ def _pictures(media: Media, annotator: Annotator) -> Generator[av.VideoFrame, No
         return min(max(shorter_side_px, _SHORTER_SIDE_PX[0]), _SHORTER_SIDE_PX[1]) / shorter_side_px
 
     reformatter, stretch, done = VideoReformatter(), stretch_of(media), 0
-
-    def encodable(image: Image.Image, frame: int) -> av.VideoFrame:
-        rgb = av.VideoFrame.from_ndarray(np.asarray(image), "rgb24")
-        yuv = reformatter.reformat(rgb, format="yuv420p", dst_colorspace=Colorspace.ITU709)
-        yuv.pts, yuv.time_base = frame, Fraction(1, GRID_HZ)
-        return yuv
-
     with progress("Rendering", stated_duration_s(media) * GRID_HZ, "frames") as advance:
         for frame, stored, scale, *_ in sample_pictures(media, 1, scale_for):
             picture = stretched(stored, stretch)
@@ -137,9 +125,12 @@ def _pictures(media: Media, annotator: Annotator) -> Generator[av.VideoFrame, No
             image = Image.fromarray(picture[: height // 2 * 2, : width // 2 * 2])  # H.264 needs even sides
             box_scale = stored.shape[1] / media.box_frame_width if media.box_frame_width else scale
             annotator.draw(image, frame, box_scale * stretch)
-            if frame > 0 and done == 0:  # the sound starts before the picture
-                yield encodable(Image.new("RGB", image.size), 0)
-            yield encodable(image, frame)
+            opening = [(0, Image.new("RGB", image.size))] if frame > 0 and done == 0 else []  # the sound starts first
+            for number, shown in [*opening, (frame, image)]:
+                rgb = av.VideoFrame.from_ndarray(np.asarray(shown), "rgb24")
+                yuv = reformatter.reformat(rgb, format="yuv420p", dst_colorspace=Colorspace.ITU709)
+                yuv.pts, yuv.time_base = number, Fraction(1, GRID_HZ)
+                yield yuv
             advance(frame + 1 - done)
             done = frame + 1
 

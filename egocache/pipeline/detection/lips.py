@@ -23,9 +23,11 @@ from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.detection.speech import STEP_S, Voice, steps_in
 from egocache.pipeline.faces import Face, crop_all, times_by_person
 from egocache.pipeline.media.colour import tone_mapped
-from egocache.pipeline.media.video import stretch_of, stretched, timed_pictures_at, transfer_of
+from egocache.pipeline.media.video import stretch_of, stretched, timed_pictures_at
 from egocache.support.arrays import Array
 from egocache.support.prefetch import batched, prefetched
+
+_Seen = tuple[str, int, float, Face]  # a person, a frame, the time at which its picture came on show, and their face
 
 CONVINCING = 6.0  # this much evidence names a face as the speaker
 
@@ -64,13 +66,6 @@ class LipMotion(NamedTuple):
     opening: Array  # [sample], positive as the mouth opens
 
 
-class _Seen(NamedTuple):
-    person: str
-    frame: int
-    time_s: float  # at which its picture came on show
-    face: Face
-
-
 class LipReader:
     """Measures lip motion from pairs of pictures. It does not recognise words."""
 
@@ -96,11 +91,11 @@ class LipReader:
                 rows = np.column_stack([(first_s + second_s + 1 / GRID_HZ) / 2, rates])
                 for person in set(people.tolist()):
                     measured[person].append(rows[people == person])
-            on_time(batch[-1].time_s)
+            on_time(max(time_s for _, _, time_s, _ in batch))
         return {person: LipMotion(*np.concatenate(measured[person]).T) for person in sorted(measured)}
 
     def _crops(self, batch: list[_Seen]) -> Iterator[tuple[_Seen, Array]]:
-        faces = [seen.face for seen in batch]
+        faces = [face for *_, face in batch]
         points, confidence = self._finder(faces)
         eyes, mouth = points[:, :2].mean(axis=1), points[:, 3:].mean(axis=1)
         side = (_CROP_SIDE * np.linalg.norm(mouth - eyes, axis=1)).clip(min=1)
@@ -127,8 +122,7 @@ def _faces_at(media: Media, boxes: Boxes, frames: Array) -> Iterator[_Seen]:
             earlier, shown = timed.picture, stretched(timed.picture, stretch)
             for person, box in in_view[timed.frame]:
                 if face := Face.take(shown, box):
-                    face = replace(face, patch=tone_mapped(face.patch, transfer_of(media)))
-                    yield _Seen(person, timed.frame, timed.time_s, face)
+                    yield person, timed.frame, timed.time_s, replace(face, patch=tone_mapped(face.patch, media))
 
 
 @torch.inference_mode()

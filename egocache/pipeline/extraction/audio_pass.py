@@ -1,15 +1,13 @@
 """One pass over a clip's sound, which feeds all of its audio stages."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
-import numpy.typing as npt
 
 from egocache.cache_schema.annotations import Span
-from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.pipeline.extraction.task import Task
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, sounds_at, tracks_of
@@ -31,7 +29,7 @@ class Window(NamedTuple):
 class _Decoded(NamedTuple):
     window: Window
     speech: Speech
-    heard: npt.NDArray[np.bool_]  # [samples]
+    heard: Array  # [samples] of bool
 
 
 def windows_of(spans: Sequence[Span]) -> list[Window]:
@@ -50,8 +48,13 @@ def run(tasks: Sequence[Task]) -> None:
     listeners = sorted(map(_Listener, tasks), key=lambda listener: not isinstance(listener.stage, UtteranceStage))
     windows = windows_of(sorted({span for listener in listeners for span in listener.track_of}))
     media = next((listener.task.clip.media for listener in listeners if listener.track_of), None)
-
-    for chunk in prefetched(_decode(media, windows)):
+    # The key leaves out what affects only the picture, as the entries' keys do.
+    recording = media and media.facets["media"] + media.facets.get("sound", "")
+    decoded = (
+        _Decoded(w, Speech(w.span, digest_json([recording, w.span, w.samples.start]), sound.waveform), sound.heard)
+        for w, sound in zip(windows, sounds_at(media, (window.samples for window in windows)), strict=True)
+    )
+    for chunk in prefetched(batched(decoded, _CHUNK_WINDOWS)):
         for listener in listeners:
             with listener.task.timed():
                 listener.take(chunk, share_per_window=1 / len(windows))
@@ -67,16 +70,6 @@ def run(tasks: Sequence[Task]) -> None:
             f"sound tracks {', '.join(str(track + 1) for track in sorted(tracks))} of {(media.sound or media).path} "
             "are mixed, as each holds sound of its own. To choose among them, use the column `audio_track` of clips.csv"
         )
-
-
-def _decode(media: Media | None, windows: list[Window]) -> Generator[list[_Decoded], None, None]:
-    # The key leaves out what affects only the picture, as the entries' keys do.
-    recording = media and media.facets["media"] + media.facets.get("sound", "")
-    decoded = (
-        _Decoded(w, Speech(w.span, digest_json([recording, w.span, w.samples.start]), sound.waveform), sound.heard)
-        for w, sound in zip(windows, sounds_at(media, (window.samples for window in windows)), strict=True)
-    )
-    return batched(decoded, _CHUNK_WINDOWS)
 
 
 class _Listener:
@@ -95,7 +88,17 @@ class _Listener:
     def take(self, chunk: list[_Decoded], share_per_window: float) -> None:
         own = [each for each in chunk if each.window.span in self.track_of]
         self.unheard_s += sum(int((~each.heard).sum()) for each in own) / SAMPLE_RATE_HZ
-        outputs = self._encode([each for each in own if each.heard.any()], share_per_window)
+        # Batches of like lengths waste less.
+        audible = sorted((each for each in own if each.heard.any()), key=lambda each: len(each.heard))
+        outputs: dict[Window, dict[str, Array]] = {}
+
+        def encode(batch: slice) -> None:
+            windows = [each.window for each in audible[batch]]
+            speech = [replace(each.speech, survey=self._survey) for each in audible[batch]]
+            outputs.update(zip(windows, self.task.loaded.run(lambda stage: stage.encode(speech)), strict=True))
+            self.task.on_progress(len(windows) * share_per_window)
+
+        self.task.loaded.runtime.in_batches(len(audible), encode)
         for window, _, heard in own:
             if self.stage.rate_hz and not isinstance(self.stage, UtteranceStage):
                 self._append(window, heard, outputs.get(window), self.stage.rate_hz)
@@ -109,19 +112,6 @@ class _Listener:
         elif not self.stage.rate_hz:
             for span in self.track_of:
                 self._append_mean(span, self._outputs.get(span, {}))
-
-    def _encode(self, audible: list[_Decoded], share_per_window: float) -> dict[Window, dict[str, Array]]:
-        audible.sort(key=lambda each: len(each.heard))  # batches of like lengths waste less
-        outputs: dict[Window, dict[str, Array]] = {}
-
-        def encode(batch: slice) -> None:
-            windows = [each.window for each in audible[batch]]
-            speech = [replace(each.speech, survey=self._survey) for each in audible[batch]]
-            outputs.update(zip(windows, self.task.loaded.run(lambda stage: stage.encode(speech)), strict=True))
-            self.task.on_progress(len(windows) * share_per_window)
-
-        self.task.loaded.runtime.in_batches(len(audible), encode)
-        return outputs
 
     def _append(self, window: Window, heard: Array, columns: dict[str, Array] | None, rate_hz: float) -> None:
         steps = np.arange(math.ceil(len(heard) * rate_hz / SAMPLE_RATE_HZ))

@@ -15,17 +15,15 @@ import numpy.typing as npt
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.timing import GRID_HZ, frame_at
-from egocache.pipeline.detection.box_check import check_face_boxes
 from egocache.pipeline.extraction.keyframes import BLOCK_FRAMES, nearest_keyframes
 from egocache.pipeline.extraction.task import Task
 from egocache.pipeline.faces import Face
 from egocache.pipeline.media.colour import tone_mapped
-from egocache.pipeline.media.video import Picture, pictures_at, stretch_of, stretched, transfer_of
+from egocache.pipeline.media.video import Picture, pictures_at, stretch_of, stretched
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.face import FaceStage, Sightings
 from egocache.support.arrays import Array, Floats
 from egocache.support.prefetch import prefetched
-from egocache.support.recordings.survey import Transfer
 
 _CHUNK_FACES = 128
 _CHUNK_FRAMES = 4096  # bounds the masked rows that a chunk holds
@@ -68,10 +66,13 @@ def run(tasks: Sequence[Task]) -> None:
     wanted = [Wanted.by(cast(FaceStage, task.loaded.stage), task.clip) for task in tasks]
     for task, own in zip(tasks, wanted, strict=True):
         task.start(own.people)
-    media = tasks[0].clip.media
-    if media and not tasks[0].clip.is_detected:
-        people = {own.people[track] for own in wanted for track in np.unique(own.track[own.has_box])}
-        tasks[0].warnings += check_face_boxes(media, tasks[0].clip.faces, people, tasks[0].loaded.runtime)
+    clip, media = tasks[0].clip, tasks[0].clip.media
+    people = {own.people[track] for own in wanted for track in np.unique(own.track[own.has_box])}
+    # Ego4D's boxes are the benchmark's, whatever they hold.
+    if media and people and not (clip.is_detected or media.trusts_boxes or media.is_segment or media.from_first_frame):
+        from egocache.pipeline.detection.face_finder import check_face_boxes  # slow to import
+
+        tasks[0].warnings += check_face_boxes(media, clip.faces, people, tasks[0].loaded.runtime)
     chunk_faces = max(_CHUNK_FACES, *(task.loaded.runtime.batch_size for task in tasks))
 
     for frames, all_faces in prefetched(_decode(media, wanted, chunk_faces)):
@@ -125,21 +126,21 @@ def _add_faces(to: _Faces, media: Media, wanted: list[Wanted], frame: int, pictu
                 lost["come from Ego4D's test set, without the picture around them"] += 1
             else:
                 if (key := (way, own.box[row].tobytes())) not in taken:
-                    taken[key] = take_face(stage, media, picture, own.box[row], transfer_of(media))
+                    taken[key] = take_face(stage, media, picture, own.box[row], tone_map=True)
                 if face := taken[key]:
                     faces[row] = replace(face, is_estimated=True) if own.is_estimated[row] else face
                 else:
                     lost[f"do not fit the picture of {media.path} (boxes must be in pixels)"] += 1
 
 
-def take_face(stage: FaceStage, media: Media, picture: Picture, box: Floats, transfer: Transfer = "sdr") -> Face | None:
-    """What a stage sees of a box as the dataset gives it. `transfer` is for a picture that is not tone-mapped yet."""
+def take_face(stage: FaceStage, media: Media, picture: Picture, box: Floats, tone_map: bool = False) -> Face | None:
+    """What a stage sees of a box as the dataset gives it. `tone_map` is for a picture that is not tone-mapped yet."""
     height, width = picture.shape[:2]
     if media.is_segment:
         return stage.cut(picture, np.array([0, 0, width, height]), media)
     scale, stretch = width / (media.box_frame_width or width), stretch_of(media)
     face = stage.cut(stretched(picture, stretch), box * scale * stretch, media)
-    return face and replace(face, patch=tone_mapped(face.patch, transfer))
+    return replace(face, patch=tone_mapped(face.patch, media)) if face and tone_map else face
 
 
 def _encode(task: Task, wanted: Wanted, rows: range, faces: dict[int, Face], fresh: Mapping[str, _NamedSteps]) -> Steps:

@@ -12,7 +12,7 @@ from av.stream import Stream
 
 from egocache.cache_schema.clip import Media
 from egocache.support.errors import MediaError
-from egocache.support.recordings.packets import Timeline, open_file, picture_stream, read_packets, try_decoding
+from egocache.support.recordings.packets import Timeline, is_bad, open_file, picture_stream, read_packets, try_decoding
 from egocache.support.recordings.survey import Survey, survey
 
 Decoded = tuple["av.Packet[Any] | None", list[Any] | None]
@@ -78,10 +78,6 @@ def decoded_packets(media: Media, container: InputContainer, stream: Stream) -> 
             _refuse_if_mostly_unreadable(media, stream.index)
             is_checked = True
         yield packet, frames
-
-
-def is_bad(frames: list[Any] | None) -> bool:
-    return frames is None or any(frame.is_corrupt for frame in frames)
 
 
 def _refuse_if_mostly_unreadable(media: Media, stream_index: int) -> None:

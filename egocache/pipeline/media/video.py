@@ -20,18 +20,10 @@ from PIL import Image
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import GRID_HZ, LONGEST_CLIP_S
 from egocache.pipeline.media.colour import tone_mapped
-from egocache.pipeline.media.container import (
-    clip_origin_s,
-    decoded_packets,
-    is_bad,
-    keyframe_before_s,
-    open_media,
-    survey_of,
-)
+from egocache.pipeline.media.container import clip_origin_s, decoded_packets, keyframe_before_s, open_media, survey_of
 from egocache.support.arrays import Array
 from egocache.support.errors import MediaError
-from egocache.support.recordings.packets import picture_stream, try_decoding
-from egocache.support.recordings.survey import Transfer
+from egocache.support.recordings.packets import is_bad, picture_stream, try_decoding
 
 Picture = npt.NDArray[np.uint8]  # [height, width, 3], RGB, upright
 _Timed = tuple[float, av.VideoFrame | None]  # a timestamp in seconds, and the picture, or None if it is damaged
@@ -100,7 +92,7 @@ def timed_pictures_at(
                     scale = scale_for(min(shown.width, shown.height)) if scale_for else None
                     picture = _to_rgb(reformatter, shown, scale, is_hdr)
                     if is_hdr and tone_map:
-                        picture = np.asarray(tone_mapped(Image.fromarray(picture), found.transfer))
+                        picture = np.asarray(tone_mapped(Image.fromarray(picture), media))
                     if "mirrored" in found.picture_quirks:  # its matrix swaps top and bottom before it turns
                         picture = picture[::-1]
                     converted, picture = shown, np.rot90(picture, round((shown.rotation - media.rotation_deg) / 90))
@@ -142,12 +134,6 @@ def quickest_frames(media: Media) -> list[int]:
 
 
 @functools.lru_cache(maxsize=64)
-def transfer_of(media: Media) -> Transfer:
-    """How the clip's pictures encode light, which `tone_mapped` needs to know."""
-    return "sdr" if media.is_segment else survey_of(media).transfer
-
-
-@functools.lru_cache(maxsize=64)
 def stretch_of(media: Media) -> Array:
     """The factors [4] for x, y, width and height that make the upright picture's pixels square. None is below 1.
 
@@ -177,9 +163,6 @@ class _Player:
     At the first sign of damage it opens the file again and decodes one picture at a time, to find what is lost.
     `files` closes what it opens.
     """
-
-    _shown: av.VideoFrame | None
-    _next: av.VideoFrame | None
 
     def __init__(self, media: Media, files: ExitStack) -> None:
         self.damaged_count = 0  # of the pictures that it has passed
@@ -218,6 +201,8 @@ class _Player:
         self.reorder_s = _REORDER_S if stream.codec_context.has_b_frames else 0
         self._first_s = self._next_s = float((stream.start_time or 0) * self._tick_s)
         self.shown_s, self._is_decoding = -math.inf, False
+        self._shown: av.VideoFrame | None = None
+        self._next: av.VideoFrame | None = None
 
     def _move_to(self, timestamp_s: float) -> None:
         if self._may_seek and timestamp_s > self._next_s + _SMALLEST_JUMP_S:

@@ -60,6 +60,10 @@ def try_decoding(stream: Any, packet: "av.Packet[Any] | None") -> list[Any] | No
         return None
 
 
+def is_bad(frames: list[Any] | None) -> bool:
+    return frames is None or any(frame.is_corrupt for frame in frames)
+
+
 class Timeline:
     """Shifts timestamps so that each of a file's joined parts follows the one before.
 

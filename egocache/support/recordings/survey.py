@@ -205,13 +205,11 @@ def _loudness(path: Path, track: int) -> dict[int, float]:
 
 
 def _sampled_blocks(container: InputContainer, stream: av.AudioStream, duration_s: float) -> Iterator[Array]:
-    if duration_s <= _PLACES / 2:
-        yield from islice(_blocks(container, stream), 4 * _PLACES)
-        return
-    for place in range(_PLACES):
+    places, blocks = (_PLACES, 2) if duration_s > _PLACES / 2 else (1, 4 * _PLACES)
+    for place in range(places):
         with suppress(av.FFmpegError):
-            container.seek((container.start_time or 0) + int(duration_s * place / _PLACES * av.time_base))
-        yield from islice(_blocks(container, stream), 2)
+            container.seek((container.start_time or 0) + int(duration_s * place / places * av.time_base))
+        yield from islice(_blocks(container, stream), blocks)
 
 
 def _blocks(container: InputContainer, stream: av.AudioStream) -> Iterator[Array]:

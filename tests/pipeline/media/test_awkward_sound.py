@@ -1,3 +1,4 @@
+import av
 import numpy as np
 import pytest
 from av.stream import Disposition
@@ -5,8 +6,10 @@ from recordings import numbered, tone, write_recording, zero_packets
 from support import STAGE_FILES, one_clip, only_features
 
 import egocache
+from egocache.cache_schema.annotations import Boxes
 from egocache.cache_schema.clip import Media
 from egocache.pipeline.media.audio import sounds_at
+from egocache.prediction import rendering
 from egocache.support.errors import MediaError
 from egocache.support.recordings.survey import survey
 
@@ -103,3 +106,27 @@ def test_bad_sound_packets_are_masked_and_shift_nothing(tmp_path):
     zero_packets(video, "audio", lambda number, _: number >= 40)
     with pytest.raises(MediaError, match="audio packets cannot be decoded"):
         levels(video, 1.8)
+
+
+def test_an_utterance_of_one_millisecond_has_a_step_of_sound_and_of_picture(tmp_path):
+    video = write_recording(tmp_path / "v.mkv", numbered(30), [FIRST])
+    stages = [STAGE_FILES["loudness"], STAGE_FILES["colour"]]
+    assert not egocache.extract(one_clip(tmp_path / "data", video, 0.2, 0.201), stages=stages).failed
+    for stage in "loudness", "colour":
+        features = only_features("cache", stage)
+        assert (features.times.tolist(), features.present.tolist()) == ([0.2], [True])
+
+
+@pytest.mark.parametrize(
+    ("tracks", "expected"),
+    [([np.stack([FIRST, SECOND])], [[1, 0], [0, 1]]), ([np.outer([1] * 9, FIRST)], [[1, 0], [1, 0]])],
+    ids=["stereo", "array"],
+)
+def test_a_rendering_keeps_left_and_right_apart_and_gives_an_array_to_both(tmp_path, tracks, expected):
+    video = write_recording(tmp_path / "v.mkv", numbered(2), tracks)
+    output = rendering.destination(tmp_path / "out.mp4", "v")
+    assert rendering.render(Media(path=str(video)), rendering.Annotator([], Boxes.of(), None), output)
+    with av.open(output.path) as file:
+        sides = np.hstack([frame.to_ndarray() for frame in file.decode(audio=0)])
+    found = [[side[start : start + 4800].std() / LEVEL for start in (9600, 57_600)] for side in sides]
+    np.testing.assert_allclose(found, expected, atol=0.1)

@@ -84,11 +84,11 @@ def test_crops_of_other_datasets_get_no_black_either(tmp_path):
     np.testing.assert_allclose(only_features("cache", "colour").values, 200, atol=3)
 
 
-def extract_boxes(tmp_path, picture, **boxes):
+def extract_boxes(tmp_path, picture, columns=(), **boxes):
     video = write_recording(tmp_path / "v.mp4", [picture] * 4, rate_hz=4)
     utterances = [{"clip": "c", "speaker": name, "start": 0, "end": 0.5} for name in boxes]
     rows = [row for name, place in boxes.items() for row in still_boxes("c", 0, 0.5, place, name)]
-    clips = [{"clip": "c", "media": video, "box_units": "pixels"}]
+    clips = [{"clip": "c", "media": video, "box_units": "pixels", **dict(columns)}]
     return egocache.extract(write_tables(tmp_path / "data", clips, utterances, rows), stages=COLOUR)
 
 

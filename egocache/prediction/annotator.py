@@ -1,1 +1,0 @@
-from egocache.prediction.rendering import Annotator as Annotator
