@@ -1,6 +1,5 @@
 """The catalog's record of one clip, and the identity of its media."""
 
-import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -56,10 +55,6 @@ class Media(msgspec.Struct, frozen=True, kw_only=True):
         sound = self.sound.with_digests_of(earlier.sound) if self.sound and earlier.sound else self.sound
         known = ("digest", "stamp", "picture_quirks", "sound_quirks", "examined") if earlier.path == self.path else ()
         return replace(self, sound=sound, **{name: getattr(earlier, name) for name in known})
-
-    @property
-    def is_within_reach(self) -> bool:
-        return os.access(self.path, os.R_OK) and (self.sound is None or self.sound.is_within_reach)
 
     @property
     def is_whole_file(self) -> bool:

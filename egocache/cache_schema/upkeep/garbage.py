@@ -182,7 +182,8 @@ def _judge(cache: Reader, recipe: Recipe, entry: Path, made_for: Clip | None) ->
     has_same_dataset = clip.source == made_for.source and any(other.source == clip.source for other in clips.values())
     if not (has_same_video or has_same_dataset):
         return clip.id, f"it belongs to {made_for.source}, which may be ingested again"
-    if made_for.media and "media" in recipe.inputs(clip.facets) and not (clip.media and clip.media.is_within_reach):
+    is_within_reach = clip.media and all(os.access(f.path, os.R_OK) for f in (clip.media, clip.media.sound) if f)
+    if made_for.media and "media" in recipe.inputs(clip.facets) and not is_within_reach:
         return clip.id, "its video is out of reach, so its features cannot be made again"
     return clip.id, ""
 

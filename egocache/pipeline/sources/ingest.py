@@ -123,13 +123,11 @@ def ingest(
 ) -> IngestReport:
     """Read these datasets and plain videos, and change the catalog in one step.
 
-    The last three arguments are for plain videos.
-
     Args:
         replace: let a clip take the place of a different one of its id, and drop deleted videos that have features.
-        box_only: make clips of their own, whose faces are cropped as in Ego4D.
-        rotation_deg: turn the picture clockwise. None keeps the rotation that a video already has.
-        needs_speakers: leave out subtitles that name no speaker.
+        box_only: give plain videos clips of their own, whose faces are cropped as in Ego4D.
+        rotation_deg: turn plain videos clockwise. None keeps the rotation that a video already has.
+        needs_speakers: leave out subtitles beside them that name no speaker.
     """
     if rotation_deg not in (None, 0, 90, 180, 270):
         raise InputError(f"--rotate {rotation_deg}: give 0, 90, 180 or 270 degrees clockwise.")

@@ -40,17 +40,7 @@ def _span(person: str | None, people: Set[str], start_s: float, end_s: float, cl
 
 def _utterances(clip: schema.AnnotatedClip, wearer: str, dropped: Counter[str]) -> list[Utterance]:
     people = {wearer, UNKNOWN_SPEAKER, *(_person_id(person.person_id) for person in clip.persons)}
-    positive = _talking_spans(clip, people, dropped)
-    spans = sorted(positive, key=lambda span: (span.start_ms, span.end_ms, span.speaker))
-    texts = _texts(clip, spans, people, dropped)
-    labels = {span: int(positive[span]) for span in spans if span.speaker != wearer}
-    dropped["targets on the wearer's own speech, ignored"] += sum(positive.values()) - sum(labels.values())
-    return [Utterance(span, texts.get(span, ""), labels.get(span)) for span in spans]
-
-
-def _talking_spans(clip: schema.AnnotatedClip, people: Set[str], dropped: Counter[str]) -> dict[Span, bool]:
-    """Each distinct span, and whether it is addressed to the wearer."""
-    positive: dict[Span, bool] = {}
+    positive: dict[Span, bool] = {}  # each distinct span, and whether it is addressed to the wearer
     for segment in clip.social_segments_talking or ():
         span = _span(segment.person, people, segment.start_time, segment.end_time, clip)
         if segment.person is None:
@@ -66,7 +56,11 @@ def _talking_spans(clip: schema.AnnotatedClip, people: Set[str], dropped: Counte
             dropped["repeated talking segments, merged"] += span in positive
             # The benchmark's label. `is_at_me` misses 43% of the positives, and target "0" is one.
             positive[span] = positive.get(span, False) or segment.target is not None
-    return positive
+    spans = sorted(positive, key=lambda span: (span.start_ms, span.end_ms, span.speaker))
+    texts = _texts(clip, spans, people, dropped)
+    labels = {span: int(positive[span]) for span in spans if span.speaker != wearer}
+    dropped["targets on the wearer's own speech, ignored"] += sum(positive.values()) - sum(labels.values())
+    return [Utterance(span, texts.get(span, ""), labels.get(span)) for span in spans]
 
 
 def _texts(clip: schema.AnnotatedClip, spans: list[Span], people: Set[str], dropped: Counter[str]) -> dict[Span, str]:
