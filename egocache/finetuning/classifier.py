@@ -54,22 +54,19 @@ class Classifier(nn.Module):
         first, *inner, last = context.ids
         mask_id, marks = self._tokenizer.mask_id, self._tokenizer.mark_ids.values()
         draws = zip(inner, (torch.rand(len(inner)) < self._word_dropout).tolist(), strict=True)
-        return context._replace(
-            ids=(first, *(mask_id if hide and id_ not in marks else id_ for id_, hide in draws), last)
-        )
+        inner = [mask_id if is_hidden and token not in marks else token for token, is_hidden in draws]
+        return context._replace(ids=(first, *inner, last))
 
     def new_parameters(self) -> set[Tensor]:
-        return {*(table.shifts for table in self._tables().values()), *self.output.parameters()}
-
-    def _tables(self) -> dict[str, "_Shifted"]:
-        return {name: module for name, module in self.encoder.model.named_modules() if isinstance(module, _Shifted)}
+        return {*(each.shifts for each in self.modules() if isinstance(each, _Shifted)), *self.output.parameters()}
 
     def save(self, folder: Path, record: FineTuning) -> None:
         """Writes the encoder without the head. config.json comes last, so that no stage uses a partial folder."""
         model = self.encoder.model
-        tables = self._tables()
-        tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items() if not name.startswith((*tables,))}
-        tensors |= {f"{name}.weight": table.merged().cpu() for name, table in tables.items()}
+        tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items() if not name.endswith(".shifts")}
+        for name, each in model.named_modules():
+            if isinstance(each, _Shifted):
+                tensors[f"{name}.weight"] = (each.table + each.traits @ each.shifts.detach()).cpu()
         write_atomically(folder / "model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
         write_atomically(folder / "tokenizer.json", self._tokenizer.tokenizer.to_str().encode())
         config = model.config.to_diff_dict() | {"architectures": ["RobertaModel"]}
@@ -94,7 +91,3 @@ class _Shifted(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         with torch.autocast(ids.device.type, enabled=False):
             return self.table[ids] + self.traits[ids] @ self.shifts
-
-    @torch.no_grad()
-    def merged(self) -> Tensor:
-        return self.table + self.traits @ self.shifts

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -50,12 +49,12 @@ def check_head(head: str | os.PathLike[str], cache: Cache, settings: Mapping[str
 
 
 def _problems(build: Callable[[int], Head], training: UtteranceDataset, scoring: UtteranceDataset) -> Iterator[str]:
-    head, batch = build(0), _batch(scoring)
+    head, batch = build(0), scoring.collate(list(scoring))
     head.fit(training)
     if (shape := _logits(head, batch).shape) not in (batch.labels.shape, batch.frames.shape):
         yield f"`forward` gives {list(shape)}, not [batch] or [batch, frames], here {list(batch.frames.shape)}."
         return
-    yield from _learning(head, _batch(training))
+    yield from _learning(head, training.collate(list(training)))
 
     logits = _logits(head, batch)
     if not (logits.isfinite().all() and _logits(head, _masked(batch)).isfinite().all()):
@@ -68,8 +67,7 @@ def _problems(build: Callable[[int], Head], training: UtteranceDataset, scoring:
             yield "An utterance's logits change with its batch or its padding. Mask with `present` and `valid`."
             break
     restored = build(1)
-    state = {name: tensor.contiguous().clone() for name, tensor in head.state_dict().items()}
-    restored.load_state_dict(safetensors.torch.load(safetensors.torch.save(state)))
+    restored.load_state_dict(head.state_dict())
     if not _is_close(_logits(restored, batch), logits):
         yield "It scores differently once saved and loaded. Keep all that is fitted or drawn in parameters or buffers."
 
@@ -94,10 +92,6 @@ def _learning(head: Head, batch: Batch) -> Iterator[str]:
         if step and not idle:
             return
     yield f"These parameters get no gradient: {some(list(idle))}."
-
-
-def _batch(data: UtteranceDataset) -> Batch:
-    return data.collate([data[index] for index in range(len(data))])
 
 
 def _masked(batch: Batch) -> Batch:

@@ -21,6 +21,7 @@ from egocache.support.registry import Registry
 from egocache.support.settings import Settings, suggest
 
 POOL_BATCHES = 16
+AS_IN_PAPERS = {"unknown_speakers": True, "weight_decay": 0, "calibrate": False}  # for presets
 _OFF = ("none", "false", "off", "")
 
 
@@ -71,16 +72,13 @@ class HeadSettings(Settings):
     weight_decay: WeightDecay = 0.01
     max_gradient_norm: float = Field(1.0, gt=0, description="Longer gradients are scaled down to this norm")
     calibrate: bool = Field(True, description="Fit scores to probabilities on the tuning split")
-    swap_overconfident: bool = Field(
-        True, description="Weaken fine-tuned inputs in training until they are only as informative as on new data"
-    )
+    swap_overconfident: bool = Field(True, description="Weaken fine-tuned inputs to what they are worth on new data")
     unknown_speakers: bool = Field(False, description='Also train on the utterances of speaker "-1"')
 
     @classmethod
     def roles(cls) -> dict[str, Input]:
         """The settings that name a stage."""
-        fields = cls.model_fields.items()
-        return {name: mark for name, field in fields for mark in field.metadata if isinstance(mark, Input)}
+        return {name: m for name, field in cls.model_fields.items() for m in field.metadata if isinstance(m, Input)}
 
     @classmethod
     def fallbacks(cls, given: Mapping[str, object]) -> dict[str, str]:

@@ -18,13 +18,13 @@ def settings_for(cache: Reader, head: str, given: Mapping[str, object]) -> HeadS
     """The settings that the user gave. Optional inputs and those with a fallback take what the cache has."""
     kind = HEADS.find(head).Settings
     defaults = kind.parse(given, f"head '{head}'")
-    found = {
-        role: _first_in(cache, [getattr(defaults, role), *mark.alternatives])
-        for role, mark in kind.roles().items()
-        if mark.optional and role not in given
-    }
-    for role, fallback in kind.fallbacks(given).items():
-        found[role] = _first_in(cache, [getattr(defaults, role), fallback]) or getattr(defaults, role)
+    found, fallbacks = {}, kind.fallbacks(given)
+    for role, mark in kind.roles().items():
+        default = getattr(defaults, role)
+        if role in fallbacks:
+            found[role] = _first_in(cache, [default, fallbacks[role]]) or default
+        elif mark.optional and role not in given:
+            found[role] = _first_in(cache, [default, *mark.alternatives])
     return kind.parse({**given, **found}, f"head '{head}'")
 
 
@@ -66,25 +66,17 @@ def find_recipes(
         _check_layout(head, role, roles[role], recipe)
         _check_code(cache, role, inputs[role], recipe)
     leaders = {role: recipes[leader] for role in inputs if (leader := roles[role].follows) in recipes}
-    unusable = {
-        role: name.partition("@")[0]
-        for role, name in inputs.items()
-        if role not in recipes or (role in leaders and not recipes[role].has_backbone_of(leaders[role]))
-    }
+    matching = [role for role in recipes if role not in leaders or recipes[role].has_backbone_of(leaders[role])]
+    unusable = {role: name.partition("@")[0] for role, name in inputs.items() if role not in matching}
     if not unusable:
         return recipes
 
-    lacking = [
-        stage + f" that matches {leaders[role].name}" if role in leaders else stage for role, stage in unusable.items()
-    ]
+    lacking = [f"{s} that matches {leaders[role].name}" if role in leaders else s for role, s in unusable.items()]
     stages = ", ".join(cache.stages) or "none"
     message = f"{head} needs what {cache.store.root} lacks: {', '.join(dict.fromkeys(lacking))} (it has: {stages})."
     followers = {unusable[role]: leader for role, leader in leaders.items() if role in unusable}
     if all(stage.startswith(leader.stage) for stage, leader in followers.items()):  # else no such stage exists
         message += f"\nExtract it with:\n  {follower_command(cache, dict.fromkeys(unusable.values()), followers)}"
-    for role, fallback in settings.fallbacks(given).items():
-        if role in unusable:
-            message += f"\nIf the weights of {unusable[role]} cannot be had, extract {fallback} in its place."
     reduced = {**given, **{role: _first_in(cache, roles[role].alternatives) for role in unusable}}
     try:
         type(settings).parse(reduced, head)
@@ -123,9 +115,6 @@ def _check_layout(head: str, role: str, mark: Input, recipe: Recipe) -> None:
 
 def follower_command(cache: Reader, stages: Iterable[str], leaders: Mapping[str, Recipe], *options: str) -> str:
     """The command that extracts these stages, each of those in `leaders` with its leader's backbone."""
-    settings = {
-        f"{stage}.{key}": value
-        for stage, leader in leaders.items()
-        for key, value in (leader.locations | leader.backbone_settings).items()
-    }
+    backbones = {stage: leader.locations | leader.backbone_settings for stage, leader in leaders.items()}
+    settings = {f"{stage}.{key}": value for stage, own in backbones.items() for key, value in own.items()}
     return cache.extract_command(stages, *as_options(settings), *options)

@@ -131,10 +131,7 @@ class Attention(nn.Module):
     def forward(self, queries: Tensor, context: Tensor | None, valid: Tensor) -> Tensor:
         """`valid` [batch, steps] masks the context, which is the queries themselves if None."""
         normed = self.norm(queries)
-        projected = (
-            self.query(normed),
-            *self.key_value(normed if context is None else context).chunk(2, dim=-1),
-        )
+        projected = self.query(normed), *self.key_value(normed if context is None else context).chunk(2, dim=-1)
         query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in projected)
         attended = attend(query, key, value, valid)
         return queries + self.output(attended.transpose(1, 2).flatten(2))
@@ -146,13 +143,8 @@ class SelfAttentionBlock(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
         super().__init__()
         self.attention = Attention(width, heads, dropout)
-        self.feed_forward = nn.Sequential(
-            nn.LayerNorm(width),
-            nn.Linear(width, 2 * width),
-            nn.GELU(),
-            nn.Linear(2 * width, width),
-            nn.Dropout(dropout),
-        )
+        wide = nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        self.feed_forward = nn.Sequential(nn.LayerNorm(width), *wide, nn.Dropout(dropout))
         self.norm = nn.LayerNorm(width)
 
     def forward(self, steps: Tensor, valid: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Measures of turn-taking, from the `turns` stream: how the speaker and each possible addressee have been talking."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,7 @@ _LONG_AGO_S = 300.0
 MEASURES = 4 * len(_MEMORIES_S) + 12
 
 
-@dataclass(frozen=True)
-class TurnTaking:
+class TurnTaking(NamedTuple):
     people: Tensor  # [batch, PEOPLE, MEASURES]; the speaker first, then the wearer
     is_there: Tensor  # [batch, PEOPLE]; the speaker and the wearer always are
     utterance: Tensor  # [batch, 4]

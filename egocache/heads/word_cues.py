@@ -11,12 +11,7 @@ from egocache.cache_schema.views import Features
 
 WORDS = "words"  # the stream's name in a batch
 _PATTERNS = "?", "you", "we "  # a question, the second person, and the first person plural
-CUE_COUNT = 1 + len(_PATTERNS)
-
-
-def word_cues(text: str) -> list[float]:
-    """The log of the number of words, and whether each pattern occurs."""
-    return [math.log1p(len(text.split())), *(float(pattern in text.lower()) for pattern in _PATTERNS)]
+CUE_COUNT = 1 + len(_PATTERNS)  # the log of the number of words, and whether each pattern occurs
 
 
 class WithWordCues(UtteranceDataset):
@@ -30,6 +25,7 @@ class WithWordCues(UtteranceDataset):
         item = super().__getitem__(index)
         clip, span, _ = item.example
         text = self._texts[clip][span].strip()
-        values = np.array([word_cues(text)], dtype=np.float32)
+        cues = [math.log1p(len(text.split())), *(pattern in text.lower() for pattern in _PATTERNS)]
+        values = np.array([cues], dtype=np.float32)
         item.features[WORDS] = Features(values, np.array([span.start_ms / 1000]), np.array([bool(text)]), {})
         return item

@@ -1,1 +1,1 @@
-"""The built-in heads: one module each, named after the head."""
+"""The built-in heads, one file each. Their pages under docs/ list where each departs from its paper."""

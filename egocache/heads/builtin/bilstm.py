@@ -1,7 +1,4 @@
-"""Ego4D's baseline: a bidirectional LSTM over the face, beside one embedding of the sound.
-
-docs/baselines.md lists the departures from it.
-"""
+"""Ego4D's baseline: a bidirectional LSTM over the face, beside one embedding of the sound."""
 
 from collections.abc import Mapping
 from typing import Annotated, ClassVar
@@ -56,9 +53,7 @@ class BiLstm(Head):
     def __init__(self, settings: BiLstmSettings, widths: Mapping[str, int]) -> None:
         super().__init__(settings, widths)
         kinds = {"face": FaceBranch, "audio": AudioBranch}
-        self.branches = nn.ModuleDict(
-            {role: kind(widths[role], settings.width) for role, kind in kinds.items() if role in widths}
-        )
+        self.branches = nn.ModuleDict({r: kind(widths[r], settings.width) for r, kind in kinds.items() if r in widths})
         joined = 2 * settings.width * len(self.branches)
         self.classifier = nn.Sequential(nn.Linear(joined, _BOTTLENECK), nn.Linear(_BOTTLENECK, 1))  # no activation
 

@@ -12,37 +12,18 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from egocache.cache_schema.dataset import Batch, UtteranceDataset
-from egocache.heads.head import Head, HeadSettings, Input, MixedPrecision, PoolBatches
-from egocache.heads.layers import (
-    WINDOW_FRAMES,
-    Attention,
-    SelfAttentionBlock,
-    Standardise,
-    Windows,
-    focal_loss,
-    hold_on_frames,
-    masked_mean,
-    pool_on_frames,
-)
+from egocache.heads import layers
+from egocache.heads.head import AS_IN_PAPERS, Head, HeadSettings, Input, MixedPrecision, PoolBatches
+from egocache.heads.layers import WINDOW_FRAMES, Attention, SelfAttentionBlock, Standardise, Windows, masked_mean
 
 _HEADS = 8
 _AUDIO_STEPS = 1500  # in a window of 30 s (Table 2)
 _PAIRS = ("pose", "lips"), ("lips", "audio"), ("audio", "pose")  # (queries, keys and values), section 3.5
+_PAPER = {"pose": "sixdrepnet", "batch_size": 1, "mixed_precision": False, "learning_rate": 1e-5, "patience": 100}
 
 
 class EgoAdaptSettings(HeadSettings):
-    presets: ClassVar[Mapping[str, Mapping[str, object]]] = {
-        "paper": {
-            "pose": "sixdrepnet",
-            "unknown_speakers": True,
-            "batch_size": 1,
-            "mixed_precision": False,
-            "learning_rate": 1e-5,
-            "weight_decay": 0,
-            "patience": 100,
-            "calibrate": False,
-        }
-    }
+    presets: ClassVar[Mapping[str, Mapping[str, object]]] = {"paper": AS_IN_PAPERS | _PAPER}
 
     pool_batches: PoolBatches = 128  # attention's cost is the square of the padded length
     mixed_precision: MixedPrecision = True
@@ -59,9 +40,7 @@ class EgoAdaptSettings(HeadSettings):
     width: int = Field(128, ge=_HEADS, multiple_of=_HEADS, description="Width of each stream's projection")
     cross_layers: int = Field(6, ge=1, description="Layers in each cross-attention")
     audio_dropout: float = Field(0.25, ge=0, lt=1, description="Dropout in the audio module")
-    vmma: Literal["none", "fine", "coarse"] = Field(
-        "coarse", description="How the head is told of missing faces: for each frame (fine) or utterance (coarse)"
-    )
+    vmma: Literal["none", "fine", "coarse"] = Field("coarse", description="Flag missing faces by frame or utterance")
     vmma_threshold: Literal["adaptive"] | Annotated[float, Field(ge=0, le=1)] = Field(
         0.2, description="The share of missing faces that counts as severe, or adaptive for Eq. 16"
     )
@@ -81,9 +60,10 @@ class EgoAdaptSettings(HeadSettings):
 class TemporalModule(nn.Module):
     """Table 2: a projection, learned positions, perhaps a class token, and one layer of self-attention."""
 
-    def __init__(self, role: str, inputs: int, width: int, dropout: float) -> None:
+    def __init__(self, role: str, inputs: int, settings: EgoAdaptSettings) -> None:
         super().__init__()
         is_audio = role == "audio"
+        width, dropout = settings.width, settings.audio_dropout if is_audio else 0
         self.project = nn.Sequential(Standardise(role, inputs), nn.Dropout(dropout), nn.Linear(inputs, width))
         self.positions = nn.Parameter(0.02 * torch.randn(_AUDIO_STEPS if is_audio else WINDOW_FRAMES, width))
         self.class_token = None if is_audio else nn.Parameter(0.02 * torch.randn(1, 1, width))
@@ -106,13 +86,8 @@ class EgoAdapt(Head):
     def __init__(self, settings: EgoAdaptSettings, widths: Mapping[str, int]) -> None:
         super().__init__(settings, widths)
         width = settings.width
-        self.temporal = nn.ModuleDict(
-            {
-                role: TemporalModule(role, widths[role], width, settings.audio_dropout if role == "audio" else 0)
-                for role in ("audio", "lips", "pose")
-                if role in widths
-            }
-        )
+        roles = [role for role in ("audio", "lips", "pose") if role in widths]
+        self.temporal = nn.ModuleDict({role: TemporalModule(role, widths[role], settings) for role in roles})
         self.pairs = [pair for pair in _PAIRS if set(pair) <= set(widths)]
         self.cross = nn.ModuleList(
             nn.ModuleList(Attention(width, _HEADS) for _ in range(settings.cross_layers)) for _ in self.pairs
@@ -140,14 +115,14 @@ class EgoAdapt(Head):
         """A role's temporal module, with its output on the frame grid: [batch, frames, width]."""
         windows, module, frames = Windows(batch.frames), self.temporal[role], batch.frames
         if role != "audio":
-            face = hold_on_frames(batch[role], frames.shape[1])
+            face = layers.hold_on_frames(batch[role], frames.shape[1])
             return windows.join(module(windows.split(face.values), windows.split(face.present), windows.keys(frames)))
         audio = batch[role]
         values, present, frame = (windows.split(x, _AUDIO_STEPS) for x in (audio.values, audio.present, audio.frame))
         valid = windows.keys(audio.valid, _AUDIO_STEPS)
         z = module(values, present, valid)
-        frame_count = min(frames.shape[1], WINDOW_FRAMES)
-        return windows.join(pool_on_frames(z, frame - windows.first_frames(frame.device), valid, frame_count))
+        frame = frame - windows.first_frames(frame.device)
+        return windows.join(layers.pool_on_frames(z, frame, valid, min(frames.shape[1], WINDOW_FRAMES)))
 
     def fuse(self, z: dict[str, Tensor], batch: Batch) -> Tensor:
         """From each role's encoding to logits, [batch, frames]."""
@@ -155,14 +130,14 @@ class EgoAdapt(Head):
         frames = windows.keys(batch.frames)
         z = {role: windows.split(steps) for role, steps in z.items()}
         attended = []
-        for (query, context), layers in zip(self.pairs, self.cross, strict=True):
+        for (query, context), cross in zip(self.pairs, self.cross, strict=True):
             steps = z[query]
-            for layer in layers.children():
+            for layer in cross.children():
                 steps = layer(steps, z[context], frames)  # Eq. 17
             attended.append(steps)
         fused = torch.stack(attended or list(z.values())).sum(dim=0)  # Eq. 18
         if self.face_role and self.has_prompt:
-            has_face = hold_on_frames(batch[self.face_role], batch.frames.shape[1]).present
+            has_face = layers.hold_on_frames(batch[self.face_role], batch.frames.shape[1]).present
             fused = torch.cat([fused, self.prompt(windows.split(has_face), frames)], dim=-1)
         return windows.join(self.classifier(self.fusion(fused, frames)).squeeze(-1).float())
 
@@ -180,7 +155,7 @@ class EgoAdapt(Head):
         heard, is_noisy = self.add_noise(batch) if "noisy_audio" in batch.streams else (batch, None)
         z = {role: self.encode(role, heard) for role in self.temporal}
         alpha, gamma = self.settings.focal_alpha, self.settings.focal_gamma
-        losses = focal_loss(self.fuse(z, batch), batch.labels[:, None], alpha, gamma)
+        losses = layers.focal_loss(self.fuse(z, batch), batch.labels[:, None], alpha, gamma)
         if is_noisy is not None:
             distance = consistency(z["audio"], self._clean_target(batch))
             losses = losses + self.settings.psa_weight * is_noisy[:, None] * distance

@@ -1,7 +1,4 @@
-"""QuAVF (Lin et al., 2023): an audio and a face model, mixed by how well the face can be seen.
-
-docs/baselines.md lists the departures from it.
-"""
+"""QuAVF (Lin et al., 2023): an audio and a face model, mixed by how well the face can be seen."""
 
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Self
@@ -14,7 +11,7 @@ from torch import Tensor, nn
 from egocache.cache_schema.dataset import Batch, Stream, UtteranceDataset
 from egocache.cache_schema.timing import GRID_HZ
 from egocache.cache_schema.views import View
-from egocache.heads.head import Head, HeadSettings, Input, LearningRate
+from egocache.heads.head import AS_IN_PAPERS, Head, HeadSettings, Input, LearningRate
 from egocache.heads.layers import WINDOW_FRAMES, Standardise, Windows, masked_mean
 
 _HEADS = 8
@@ -22,18 +19,11 @@ _FACE_WINDOWS_AT_ONCE = 900  # bounds memory
 _SLOTS, _SLOT_FRAMES = 15, 15  # a frame is judged from 15 faces, half a second apart and centred on it
 _QUALITY_LEVELS = 20
 _TRAINING_STRIDE = 8  # frames between the face windows that are trained on
+_PAPER = {"batch_size": 32, "learning_rate": 1e-5}
 
 
 class QuavfSettings(HeadSettings):
-    presets: ClassVar[Mapping[str, Mapping[str, object]]] = {
-        "paper": {
-            "batch_size": 32,
-            "learning_rate": 1e-5,
-            "weight_decay": 0,
-            "calibrate": False,
-            "unknown_speakers": True,
-        }
-    }
+    presets: ClassVar[Mapping[str, Mapping[str, object]]] = {"paper": AS_IN_PAPERS | _PAPER}
 
     audio: Annotated[str | None, Input()] = "whisper"
     face: Annotated[str | None, Input(alternatives=("magface", "clip"))] = "clip-face"

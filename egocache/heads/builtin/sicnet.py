@@ -12,37 +12,24 @@ from torch import Tensor, nn
 
 from egocache.cache_schema.dataset import Batch, Stream
 from egocache.cache_schema.views import View
-from egocache.heads.head import BatchSize, Head, HeadSettings, Input
+from egocache.heads.head import AS_IN_PAPERS, BatchSize, Head, HeadSettings, Input
 from egocache.heads.layers import SelfAttentionBlock, Standardise, masked_mean
 
 _HEADS = 8
 _PROJECTION_WIDTH = 128  # of the location and body embeddings, section 2.2
 _VISUAL_EXTRAS = {"face": ("quality",), "location": ("box",), "body": ()}
+_PAPER = {"face": "magface", "epochs": 50, "patience": 50, "learning_rate": 5e-5, "width": 768, "dropout": 0}
 
 
 class SICNetSettings(HeadSettings):
-    presets: ClassVar[Mapping[str, Mapping[str, object]]] = {
-        "paper": {
-            "face": "magface",
-            "unknown_speakers": True,
-            "epochs": 50,
-            "patience": 50,
-            "learning_rate": 5e-5,
-            "weight_decay": 0,
-            "calibrate": False,
-            "width": 768,
-            "dropout": 0,
-        }
-    }
+    presets: ClassVar[Mapping[str, Mapping[str, object]]] = {"paper": AS_IN_PAPERS | _PAPER}
 
     text: Annotated[str | None, Input(marks_wearer=True)] = "roberta"
     face: Annotated[str | None, Input(alternatives=("clip-face",), fallback="clip-face")] = "magface"
     location: Annotated[str | None, Input()] = "body"
     body: Annotated[str | None, Input()] = "body"
     visual: bool = Field(True, description="False switches off face, location and body")
-    visual_context_s: float = Field(
-        10, ge=1, le=600, description="Seconds of video that are read, up to the utterance's end"
-    )
+    visual_context_s: float = Field(10, ge=1, le=600, description="Seconds of video to read, up to the utterance's end")
     visual_rate_hz: float = Field(2, ge=0.1, le=30, description="Steps a second at which the video is read")
     width: int = Field(128, ge=_HEADS, multiple_of=_HEADS, description="Width at which the branches are fused")
     dropout: float = Field(0.1, ge=0, lt=1, description="Dropout before and in the fusion")
@@ -63,13 +50,10 @@ class VisualContext(nn.Module):
     def __init__(self, settings: SICNetSettings, widths: Mapping[str, int]) -> None:
         super().__init__()
         steps = settings.view("body").step_count()
-        self.standardise = nn.ModuleDict(
-            {role: Standardise(role, widths[role]) for role in ("face", "body") if role in widths}
-        )
-        step_widths = {"location": 4, "body": widths.get("body", 0)}
-        self.project = nn.ModuleDict(
-            {role: nn.Linear(steps * size, _PROJECTION_WIDTH) for role, size in step_widths.items() if role in widths}
-        )
+        embeddings = [role for role in ("face", "body") if role in widths]
+        self.standardise = nn.ModuleDict({role: Standardise(role, widths[role]) for role in embeddings})
+        sizes = {role: 4 if role == "location" else widths[role] for role in ("location", "body") if role in widths}
+        self.project = nn.ModuleDict({role: nn.Linear(steps * size, _PROJECTION_WIDTH) for role, size in sizes.items()})
         self.width = widths.get("face", 0) + _PROJECTION_WIDTH * len(self.project)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -101,13 +85,10 @@ class SICNet(Head):
         self.text = Standardise("text", widths["text"]) if "text" in widths else None
         self.visual = VisualContext(settings, widths) if widths.keys() - {"text"} else None
         sizes = {"text": widths.get("text"), "visual": self.visual.width if self.visual else None}
-        self.embed = nn.ModuleDict(
-            {
-                branch: nn.Sequential(nn.Dropout(settings.dropout), nn.Linear(size, settings.width))
-                for branch, size in sizes.items()
-                if size
-            }
-        )
+        self.embed = nn.ModuleDict()
+        for branch, size in sizes.items():
+            if size:
+                self.embed[branch] = nn.Sequential(nn.Dropout(settings.dropout), nn.Linear(size, settings.width))
         # A single token gives attention nothing to weigh. With this one, a branch alone meets the same network.
         self.class_token = nn.Parameter(0.02 * torch.randn(settings.width))
         self.fusion = SelfAttentionBlock(settings.width, _HEADS, settings.dropout)

@@ -133,10 +133,8 @@ class Social(Head):
         settings = self.settings
         values = self.standardise[role](stream.values)
         if role in _EMBEDDINGS:
-            is_text = role == "text"
-            dropout, scale = (
-                (settings.text_dropout, settings.text_scale) if is_text else (settings.embedding_dropout, 1)
-            )
+            dropout = settings.text_dropout if role == "text" else settings.embedding_dropout
+            scale = settings.text_scale if role == "text" else 1
             values = nn.functional.dropout(values[:, 0], dropout, self.training)
             evidence = self.streams[role](values[None] * scale * min(settings.width / values.shape[1], 1) ** 0.5)
         else:

@@ -1,7 +1,4 @@
-"""TalkNet (Tao et al., 2021): lips and sound attend to each other, and then to the whole utterance.
-
-docs/baselines.md lists the departures from it.
-"""
+"""TalkNet (Tao et al., 2021): lips and sound attend to each other, and then to the whole utterance."""
 
 from collections.abc import Mapping
 from typing import Annotated, ClassVar

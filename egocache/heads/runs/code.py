@@ -1,7 +1,6 @@
 """Users' head and stage files, which a run keeps so that it works after a move, and runs only if they are trusted."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -16,10 +15,6 @@ from egocache.support.terminal import log, some
 from egocache.support.trust import is_trusted
 
 HEAD_FOLDER = "code/head"
-
-
-def stage_folder(recipe: Recipe) -> str:
-    return f"code/{recipe.name}"
 
 
 def head_files(head: str) -> list[Path]:
@@ -44,8 +39,10 @@ def stage_files(recipe: Recipe) -> list[Path]:
 
 def keep(files: list[Path], folder: Path) -> None:
     """Copies the first file, and those of the rest that lie beside it. Installed packages are not copied."""
-    beside = [path for path in files if path.is_relative_to(files[0].parent)]
-    _write_missing(folder, {path.relative_to(files[0].parent): path.read_bytes() for path in beside})
+    for path in files:
+        if path.is_relative_to(files[0].parent) and not (copy := folder / path.relative_to(files[0].parent)).exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(copy, path.read_bytes())
 
 
 def runnable(run: Path, folder: str, original: Path, trust_code: bool) -> Path:
@@ -62,8 +59,9 @@ def runnable(run: Path, folder: str, original: Path, trust_code: bool) -> Path:
             f"{run} needs {original}, which is no longer there. Copy that file, with the modules that it imports, "
             f"into {run / folder}, and repeat the command with --trust-code."
         )
-    files = sorted(copy.parent.rglob("*.py")) if copy else [original]
-    contents = {path.relative_to((copy or original).parent): path.read_bytes() for path in files}
+    main = copy or original
+    files = [main, *sorted(set(main.parent.rglob("*.py")) - {main})] if copy else [main]
+    contents = {path.relative_to(main.parent): path.read_bytes() for path in files}
     is_in_place = _is_users_own(original, run) and all(
         (path := original.parent / name).is_file() and path.read_bytes() == each for name, each in contents.items()
     )
@@ -76,7 +74,7 @@ def runnable(run: Path, folder: str, original: Path, trust_code: bool) -> Path:
         return original  # it may read other files that lie beside it
     # Only the files that were checked are imported: compiled modules in the run's folder could hold anything.
     private = user_cache_path("egocache") / "code" / digest_json([[str(n), c.hex()] for n, c in contents.items()])
-    _write_missing(private, contents)
+    keep(files, private)
     return private / original.name
 
 
@@ -86,10 +84,3 @@ def _is_users_own(file: Path, run: Path) -> bool:
     is_fixed = file.is_absolute() and {"proc", "fd"}.isdisjoint(file.parts)
     is_outside = file.is_file() and not file.resolve().is_relative_to(run.resolve())
     return is_fixed and is_outside and file.stat().st_uid == os.getuid()
-
-
-def _write_missing(folder: Path, contents: Mapping[Path, bytes]) -> None:
-    for name, content in contents.items():
-        if not (folder / name).exists():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(folder / name, content)

@@ -2,11 +2,13 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import safetensors.torch
+from msgspec.json import Decoder
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -21,6 +23,7 @@ from egocache.support.registry import CODE, is_file_reference
 from egocache.support.settings import as_options, command
 
 FORMAT = 1
+Document = TypeVar("Document")
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
@@ -74,7 +77,7 @@ class Run:
         if is_file_reference(config.head):
             code.keep(code.head_files(config.head), self.path / code.HEAD_FOLDER)
         for recipe in in_order(recipes.values()):
-            if CODE in recipe.locations and not (folder := self.path / code.stage_folder(recipe)).exists():
+            if CODE in recipe.locations and not (folder := self.path / "code" / recipe.name).exists():
                 code.keep(code.stage_files(recipe), folder)
 
     def write_missing(self, name: str, document: object) -> None:
@@ -90,25 +93,21 @@ class Run:
     @property
     def epochs(self) -> list[dict[str, Any]]:
         """Each epoch's losses and time. A head with nothing to learn has none."""
-        try:
-            lines = self.metrics.read_bytes() if self.metrics.exists() else b""
-            return msgspec.json.Decoder(dict[str, Any]).decode_lines(lines)
-        except msgspec.DecodeError as error:
-            raise InputError(f"{self.metrics} is not part of a whole run ({error}). Restore it.") from None
+        return self._read(self.metrics.name, Decoder(dict[str, Any]).decode_lines) if self.metrics.exists() else []
 
     @property
     def config(self) -> Config:
         if not self.exists:
             raise InputError(f"{self.path} is not a run: it has no config.json. Name a folder made by train-head.")
-        stored = self._read("config", dict[str, Any])
+        stored = self._read("config.json", Decoder(dict[str, Any]).decode)
         if isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
             raise InputError(f"{self.path} has run format {stored['format']}, newer than {FORMAT}. Upgrade egocache.")
-        return self._read("config", Config)
+        return self._read("config.json", Decoder(Config).decode)
 
     @property
     def recipes(self) -> dict[str, Recipe]:
         """The recipe of each role."""
-        return self._read("recipes", dict[str, Recipe])
+        return self._read("recipes.json", Decoder(dict[str, Recipe]).decode)
 
     @property
     def scoring_recipes(self) -> dict[str, Recipe]:
@@ -117,7 +116,7 @@ class Run:
 
     @property
     def seen(self) -> Seen:
-        return self._read("seen", Seen)
+        return self._read("seen.json", Decoder(Seen).decode)
 
     @property
     def stand_ins(self) -> dict[str, str]:
@@ -127,12 +126,12 @@ class Run:
     @property
     def fold_count(self) -> int:
         """0 unless the run was cross-validated."""
-        return self._read("folds", Folds).count if (self.path / "folds.json").exists() else 0
+        return self._read("folds.json", Decoder(Folds).decode).count if (self.path / "folds.json").exists() else 0
 
     @property
     def fold_scores(self) -> dict[str, float]:
         """The out-of-fold probability of each labelled utterance in the train split, by its id."""
-        return self._read("folds", Folds).scores if self.fold_count else {}
+        return self._read("folds.json", Decoder(Folds).decode).scores if self.fold_count else {}
 
     def recipes_to_extract(self) -> list[Recipe]:
         """The recipes that scoring needs, with users' stages pointing at code that is there and may be run."""
@@ -140,18 +139,18 @@ class Run:
         def runnable(recipe: Recipe) -> Recipe:
             locations = dict(recipe.locations)
             if CODE in locations:
-                file = code.runnable(self.path, code.stage_folder(recipe), Path(locations[CODE]), self._trust_code)
+                file = code.runnable(self.path, f"code/{recipe.name}", Path(locations[CODE]), self._trust_code)
                 locations[CODE] = str(file)
             upstream = {name: runnable(parent) for name, parent in recipe.upstream.items()}
             return msgspec.structs.replace(recipe, locations=locations, upstream=upstream)
 
         return [runnable(recipe) for recipe in self.scoring_recipes.values()]
 
-    def _read(self, name: str, kind: Any) -> Any:
+    def _read(self, name: str, decode: Callable[[bytes], Document]) -> Document:
         try:
-            return msgspec.json.decode((self.path / f"{name}.json").read_bytes(), type=kind)
+            return decode((self.path / name).read_bytes())
         except (OSError, msgspec.DecodeError) as error:
-            raise InputError(f"{self.path / name}.json is not part of a whole run ({error}). Restore it.") from None
+            raise InputError(f"{self.path / name} is not part of a whole run ({error}). Restore it.") from None
 
     def resume_command(self, *options: object) -> str:
         config = self.config

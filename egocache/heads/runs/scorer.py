@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -19,8 +20,7 @@ from egocache.support.registry import blamed
 _SCORING_BATCH = 64
 
 
-@dataclass(frozen=True)
-class Logits:
+class Logits(NamedTuple):
     """A dataset's logits, in its order."""
 
     utterances: Tensor  # [utterance]

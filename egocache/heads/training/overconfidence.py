@@ -25,18 +25,15 @@ def swap_shares(training: UtteranceDataset, tuning: UtteranceDataset) -> dict[st
     shares = {}
     for role, recipe in tuning.recipes.items():
         if any(each.fitted_on for each in recipe.lineage) and min(len(training), len(tuning)) >= _FEWEST_ROWS:
-            seen, unseen = probe_correlations(training, tuning, role)
+            seen, unseen = _probe_correlations(training, tuning, role)
             # Swapping a share p scales a correlation by 1 - p.
             shares[role] = float(np.clip(1 - unseen / seen, 0, 1)) if seen > 0 else 0.0
-            log.info(
-                "Input %s is fine-tuned. Its correlation with the label is %.2f on training rows and %.2f on tuning "
-                "rows, so %.0f%% of it is swapped between training rows",
-                *(role, seen, unseen, 100 * shares[role]),
-            )
+            evidence = f"Its correlation with the label is {seen:.2f} on training rows and {unseen:.2f} on tuning rows"
+            log.info("Input %s is fine-tuned. %s, so %.0f%% of it is swapped", role, evidence, 100 * shares[role])
     return shares
 
 
-def probe_correlations(training: UtteranceDataset, tuning: UtteranceDataset, role: str) -> tuple[float, float]:
+def _probe_correlations(training: UtteranceDataset, tuning: UtteranceDataset, role: str) -> tuple[float, float]:
     """A linear probe's correlation with the label, on training rows and on tuning rows.
 
     It is fitted on one half of the training rows, and tried on the other half.
@@ -54,9 +51,8 @@ def probe_correlations(training: UtteranceDataset, tuning: UtteranceDataset, rol
 def _pooled(data: UtteranceDataset, role: str) -> tuple[np.ndarray, np.ndarray]:
     examples = [data.examples[row] for row in np.random.default_rng(0).permutation(len(data))[:_PROBE_ROWS]]
     examples.sort(key=lambda example: (data.cache.clip(example.clip).group, example.span.start_ms))
-    rows = [
-        View(pool="mean").read(data.cache.entry(data.recipes[role], e.clip), e.span).values.ravel() for e in examples
-    ]
+    view, recipe = View(pool="mean"), data.recipes[role]
+    rows = [view.read(data.cache.entry(recipe, clip), span).values.ravel() for clip, span, _ in examples]
     return np.array(rows, dtype=np.float64), np.array([example.label for example in examples], dtype=np.float64)
 
 

@@ -12,13 +12,14 @@ import torch
 from torch.optim import AdamW
 
 from egocache.cache_schema.cache import Cache
-from egocache.cache_schema.dataset import Batch, UtteranceDataset, select
+from egocache.cache_schema.dataset import Batch, UtteranceDataset
 from egocache.cache_schema.upkeep.garbage import protect
 from egocache.heads.batching import batches, in_memory_if_small
-from egocache.heads.head import HEADS, dataset_for
+from egocache.heads.head import HEADS
 from egocache.heads.inputs import silent_wearer_warning
 from egocache.heads.runs.run import Config, Folds, Run, write_tensors
 from egocache.heads.runs.scorer import Scorer
+from egocache.heads.scoring.models import score_split
 from egocache.heads.training.folder import checked_folder, writing_to
 from egocache.heads.training.loop import Learner, Record, train_round, train_to_best
 from egocache.heads.training.overconfidence import swap_shares, swapped
@@ -59,7 +60,9 @@ def train(
             for number, fold in enumerate(fold_setups, start=1):
                 fold_run = Run(checked_folder(run.path / f"folds/{number}-of-{folds}", "config.json", "a run"))
                 _train_into(fold_run, cache, fold, torch_device, tensorboard)
-                scores |= _score_fold(fold_run, fold, torch_device)
+                scored = score_split([fold_run], cache, "train", device, skip_incomplete=skip_incomplete)
+                rows = zip(scored.examples, scored.utterance_scores.tolist(), strict=True)
+                scores |= {e.id: score for e, score in rows if cache.clip(e.clip).group in fold.fold}
             run.write_missing("folds", Folds(folds, scores))
     except KeyboardInterrupt:
         if run.exists:
@@ -148,19 +151,6 @@ def _learner(
         max_gradient_norm=settings.max_gradient_norm,
         explaining_errors=scorer.blamed,
     )
-
-
-def _score_fold(run: Run, setup: Setup, device: torch.device) -> dict[str, float]:
-    """The probability of each labelled utterance in the groups that the run was trained without."""
-    scorer, cache = run.load().to(device), setup.training.cache
-    examples = select(cache, "train", labelled=True, unknown_speakers=True)
-    examples = [e for e in examples if cache.clip(e.clip).group in setup.fold]
-    examples = [e for e in examples if e.clip not in setup.training.skipped_clips]
-    if not examples:
-        return {}
-    data = dataset_for(scorer.head.settings, cache, run.scoring_recipes, examples, setup.config.skip_incomplete)
-    scores = scorer.probabilities(scorer.logits(data).utterances)
-    return {example.id: score for example, score in zip(data.examples, scores.tolist(), strict=True)}
 
 
 def _describe_data(setup: Setup) -> None:
