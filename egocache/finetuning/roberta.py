@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -14,18 +14,16 @@ import torch
 from torch import Tensor
 
 from egocache.cache_schema.cache import Cache
-from egocache.cache_schema.dataset import Example, select
+from egocache.cache_schema.dataset import select
 from egocache.cache_schema.leaks import refuse_overlap, seen_in
 from egocache.cache_schema.reader import describe_gaps
 from egocache.cache_schema.recipe import Recipe
-from egocache.finetuning.classifier import Classifier
-from egocache.finetuning.settings import FineTuneSettings
+from egocache.finetuning.classifier import Classifier, FineTuneSettings
 from egocache.heads.batching import bucket
-from egocache.heads.training.folder import checked_folder, writing_to
-from egocache.heads.training.loop import Learner, best_record, train_to_best
+from egocache.heads.training.loop import Learner, best_record, checked_folder, train_to_best, writing_to
 from egocache.heads.training.setup import check_seed, labels_of, split_for_tuning
 from egocache.pipeline.backbones.roberta.context_tokens import Context, ContextTokenizer
-from egocache.pipeline.backbones.roberta.dialogue import Dialogue
+from egocache.pipeline.backbones.roberta.dialogue import ContextSettings, Dialogue
 from egocache.pipeline.backbones.roberta.finetuned import FineTuning
 from egocache.pipeline.builtin.roberta import Roberta, RobertaSettings
 from egocache.pipeline.builtin.transcript import Transcript
@@ -45,6 +43,7 @@ _PLAN = "finetune.json"
 _CHECKPOINT = "checkpoint.safetensors"
 _ROUNDS_PER_EPOCH = 2
 _WARM_UP_SHARE = 0.1
+Rows = tuple[list[Context], Tensor]  # and their labels
 
 
 @dataclass(frozen=True)
@@ -115,30 +114,28 @@ def finetune_roberta(
             log.info("Fine-tuning on %d utterances, tuning on %d, into %s", *map(len, parts), out)
             torch.manual_seed(seed)
             model = Classifier(start, settings, tokenizer).to(torch_device)
+            rows = list(zip(contexts, map(labels_of, parts), strict=True))
             try:
-                history = train_to_best(_learner(model, settings, parts, contexts, seed), out / _CHECKPOINT, draw)
+                history = train_to_best(_learner(model, settings, rows, seed), out / _CHECKPOINT, draw)
             except KeyboardInterrupt:
                 log.warning("Repeat the command to resume.")
                 raise
             write_json(out / _PLAN, record | {"history": history})
-            model.save(out, FineTuning(settings.context, {_TRANSCRIPT: transcript.key}, seen))
+            context = {key: plan[key] for key in ContextSettings.model_fields}
+            model.save(out, FineTuning(context, {_TRANSCRIPT: transcript.key}, seen))
         (out / _CHECKPOINT).unlink(missing_ok=True)
 
     best = best_record(history)
-    options = as_options({"roberta.model": out} | _unusual_settings(transcript))
-    command = cache.extract_command(["roberta"], *options)
+    usual = Transcript.Settings.model_validate({}).model_dump(mode="json")
+    own = transcript.all_settings | transcript.locations
+    unusual = {f"{_TRANSCRIPT}.{key}": value for key, value in own.items() if value != usual.get(key)}
+    command = cache.extract_command(["roberta"], *as_options({"roberta.model": out} | unusual))
     return FineTuned(str(out), len(parts[0]), len(parts[1]), best["epoch"], best.get("tuning_map"), command)
 
 
-def _learner(
-    model: Classifier,
-    settings: FineTuneSettings,
-    parts: Sequence[list[Example]],
-    contexts: Sequence[list[Context]],
-    seed: int,
-) -> Learner:
+def _learner(model: Classifier, settings: FineTuneSettings, parts: list[Rows], seed: int) -> Learner:
     """Each round is half an epoch. The learning rates rise and then fall linearly."""
-    (training, tuning), (labels, tuning_labels) = contexts, map(labels_of, parts)
+    (training, labels), (tuning, tuning_labels) = parts
     device, new = model.output.weight.device, model.new_parameters()
     dtype = training_dtype(device, is_mixed=settings.precision == "auto")
     groups = [{"params": [p for p in model.parameters() if (p in new) == is_new]} for is_new in (False, True)]
@@ -184,12 +181,6 @@ def _transcript(cache: Cache, clips: list[str], device: str) -> Recipe:
     if gaps := cache.gaps(recipe, clips):
         raise NotExtractedError(f"{describe_gaps(recipe, gaps)} Fix those clips, or take them out of the train split.")
     return recipe
-
-
-def _unusual_settings(transcript: Recipe) -> dict[str, object]:
-    defaults = Transcript.Settings.model_validate({}).model_dump(mode="json")
-    settings = transcript.all_settings | transcript.locations
-    return {f"{transcript.stage}.{key}": value for key, value in settings.items() if value != defaults.get(key)}
 
 
 def _read_record(out: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from egocache.support.terminal import some
 
 _UTTERANCES = 8
 _TRAINING_STEPS = 8  # a layer that starts at zero, or a stream that is dropped at random, hides a gradient for a few
-_TOLERANCE = 1e-3  # in logits
+_is_close = partial(torch.allclose, rtol=1e-3, atol=1e-3, equal_nan=True)  # for logits
 
 
 class ContractError(EgocacheError):
@@ -49,19 +50,20 @@ def check_head(head: str | os.PathLike[str], cache: Cache, settings: Mapping[str
 
 
 def _problems(build: Callable[[int], Head], training: UtteranceDataset, scoring: UtteranceDataset) -> Iterator[str]:
-    head, batch = build(0), scoring.collate(list(scoring))
+    rows = range(len(training))
+    head, batch = build(0), scoring.collate([scoring[row] for row in rows])
     head.fit(training)
     if (shape := _logits(head, batch).shape) not in (batch.labels.shape, batch.frames.shape):
         yield f"`forward` gives {list(shape)}, not [batch] or [batch, frames], here {list(batch.frames.shape)}."
         return
-    yield from _learning(head, training.collate(list(training)))
+    yield from _learning(head, training.collate([training[row] for row in rows]))
 
     logits = _logits(head, batch)
     if not (logits.isfinite().all() and _logits(head, _masked(batch)).isfinite().all()):
         yield "Its logits are not finite, at least when every step is masked. Never divide by a count that can be 0."
     if not _is_close(_logits(head, replace(batch, labels=1 - batch.labels)), logits):
         yield "Its logits change with the labels, or from call to call. Only `loss` may read labels or be random."
-    for row in range(len(scoring)):
+    for row in rows:
         alone = _logits(head, scoring.collate([scoring[row]]))[0]
         if not _is_close(alone, logits[row, : len(alone)] if alone.ndim else logits[row]):
             yield "An utterance's logits change with its batch or its padding. Mask with `present` and `valid`."
@@ -105,7 +107,3 @@ def _logits(head: Head, batch: Batch) -> Tensor:
     """The head's logits, with zeros on padding, which is never read."""
     logits = head.eval()(batch)
     return logits.where(batch.frames, 0) if logits.shape == batch.frames.shape else logits
-
-
-def _is_close(left: Tensor, right: Tensor) -> bool:
-    return torch.allclose(left, right, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)

@@ -13,8 +13,8 @@ from egocache.cache_schema.dataset import Batch, Example, UtteranceDataset
 from egocache.cache_schema.reader import Reader
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.views import View
+from egocache.heads.conversation import WithWordCues
 from egocache.heads.layers import Standardise, masked_mean
-from egocache.heads.word_cues import WithWordCues
 from egocache.support.errors import InputError
 from egocache.support.markers import Earlier
 from egocache.support.registry import Registry

@@ -12,8 +12,7 @@ from tiny_roberta import write_tiny_roberta
 
 import egocache
 from egocache.cache_schema.leaks import tuning_groups
-from egocache.finetuning.classifier import Classifier
-from egocache.finetuning.settings import FineTuneSettings
+from egocache.finetuning.classifier import Classifier, FineTuneSettings
 from egocache.heads.scoring.metrics import mean_average_precision
 from egocache.heads.training.setup import set_up
 from egocache.support.errors import InputError

@@ -15,16 +15,16 @@ def test_only_an_input_that_nobody_named_falls_back(head, role, papers, fallback
     fabricated.build(tmp_path, stages=[stage for stage in fabricated.LAYOUTS if stage != papers])
     run = Run(egocache.train_head(head, settings=QUICK).run)
     assert run.recipes[role].stage == fallback
-    assert run.stand_ins[role] in caplog.text
-    assert f"egocache extract --stage {papers}" in run.stand_ins[role]
+    assert run.config.stand_ins[role] in caplog.text
+    assert f"egocache extract --stage {papers}" in run.config.stand_ins[role]
     for named in {role: papers}, {"preset": "paper"}:
         with pytest.raises(NotExtractedError, match=f"lacks: {papers}"):
             egocache.train_head(head, settings=QUICK | named)
-    assert Run(egocache.train_head(head, settings=QUICK | {role: fallback}).run).stand_ins == {}
+    assert Run(egocache.train_head(head, settings=QUICK | {role: fallback}).run).config.stand_ins == {}
 
     both = fabricated.build(tmp_path / "both")
     run = Run(egocache.train_head(head, settings=QUICK, cache=both).run)
-    assert (run.recipes[role].stage, run.stand_ins) == (papers, {})
+    assert (run.recipes[role].stage, run.config.stand_ins) == (papers, {})
 
 
 @pytest.mark.parametrize("head", ["egoadapt", "sicnet", "quavf", "bilstm", "talknet"])

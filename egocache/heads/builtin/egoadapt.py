@@ -49,12 +49,8 @@ class EgoAdaptSettings(HeadSettings):
     focal_gamma: float = Field(2.0, ge=0, description="How strongly the focal loss discounts easy frames")
 
     def inputs(self) -> dict[str, str]:
-        is_off = {
-            "lips": not self.visual,
-            "pose": not (self.visual and self.vstr),
-            "noisy_audio": not (self.psa and self.audio),
-        }
-        return {role: stage for role, stage in super().inputs().items() if not is_off.get(role)}
+        is_on = {"lips": self.visual, "pose": self.visual and self.vstr, "noisy_audio": self.psa and self.audio}
+        return {role: stage for role, stage in super().inputs().items() if is_on.get(role, True)}
 
 
 class TemporalModule(nn.Module):

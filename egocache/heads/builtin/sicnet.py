@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from egocache.cache_schema.dataset import Batch, Stream
+from egocache.cache_schema.dataset import Batch
 from egocache.cache_schema.views import View
 from egocache.heads.head import AS_IN_PAPERS, BatchSize, Head, HeadSettings, Input
 from egocache.heads.layers import SelfAttentionBlock, Standardise, masked_mean
@@ -61,19 +61,15 @@ class VisualContext(nn.Module):
         parts = []
         if "face" in self.standardise:
             faces = batch["face"]
-            parts.append(masked_mean(self.standardise["face"](best_faces(faces)), faces.present.any(dim=2)))
+            step = faces.extras["quality"].where(faces.present, -torch.inf).argmax(dim=2)  # each person's best face
+            best = faces.values.take_along_dim(step[..., None, None], dim=2).squeeze(2)
+            parts.append(masked_mean(self.standardise["face"](best), faces.present.any(dim=2)))
         for role, project in self.project.items():
             stream = batch[role]
             steps = stream.extras["box"] if role == "location" else self.standardise[role](stream.values)
             sequences = steps.where(stream.present[..., None], 0).flatten(2)  # zeros for a missing box, as in the paper
             parts.append(project(masked_mean(sequences, stream.present.any(dim=2))))
         return torch.cat(parts, dim=1)
-
-
-def best_faces(faces: Stream) -> Tensor:
-    """Each person's embedding of the highest quality, [batch, people, dim]. For MagFace, that is the longest."""
-    best = faces.extras["quality"].where(faces.present, -torch.inf).argmax(dim=2)
-    return faces.values.take_along_dim(best[..., None, None], dim=2).squeeze(2)
 
 
 class SICNet(Head):

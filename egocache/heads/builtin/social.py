@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from egocache.cache_schema.dataset import Batch, Stream
 from egocache.cache_schema.timing import GRID_HZ
 from egocache.cache_schema.views import TURNS, WEARER, View
+from egocache.heads.conversation import CUE_COUNT, MEASURES, WORDS, TurnTaking
 from egocache.heads.head import BatchSize, FinalEpochs, Head, HeadSettings, Input, LearningRate, Patience, WeightDecay
 from egocache.heads.layers import Standardise, masked_mean
-from egocache.heads.turn_taking import MEASURES, TurnTaking
-from egocache.heads.word_cues import CUE_COUNT, WORDS
 from egocache.support.markers import Earlier
 
 _EMBEDDINGS = "text", "audio", "lips"  # wide, and averaged over the utterance
 _SIGNALS = "pose", "gaze"  # a few numbers for each frame, whose course matters
 _SIGNAL_MEMORIES_S = 1.0, 5.0
 _SIGNAL_WINDOW_S = 15
+_SUMMARIES = 5 + len(_SIGNAL_MEMORIES_S)  # of each of a signal's numbers
 
 
 class SocialSettings(HeadSettings):
@@ -83,7 +83,7 @@ class Social(Head):
             hidden = Members(count, inputs, width), nn.GELU(), nn.Dropout(settings.dropout)
             return nn.Sequential(*hidden, Members(count, width, outputs))
 
-        sizes = {role: size if role in _EMBEDDINGS else _summary_size(size) for role, size in widths.items()}
+        sizes = {role: size if role in _EMBEDDINGS else _SUMMARIES * size + 1 for role, size in widths.items()}
         self.standardise = nn.ModuleDict({role: Standardise(role, size) for role, size in widths.items()})
         self.streams = nn.ModuleDict({role: Members(count, size, width) for role, size in sizes.items()})
         self.utterance = Members(count, 4 + MEASURES + (CUE_COUNT + 1 if settings.words else 0), width)
@@ -157,7 +157,3 @@ def _summarise(stream: Stream) -> Tensor:
         parts.append((weights[:, None] @ stream.values)[:, 0] / (weights.sum(dim=1, keepdim=True) + 1))
     in_view = is_now.sum(dim=1) / (stream.valid & (stream.frame >= 0)).sum(dim=1).clamp(min=1)
     return torch.cat([*parts, in_view[:, None]], dim=1)
-
-
-def _summary_size(width: int) -> int:
-    return (5 + len(_SIGNAL_MEMORIES_S)) * width + 1

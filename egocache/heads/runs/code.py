@@ -59,9 +59,8 @@ def runnable(run: Path, folder: str, original: Path, trust_code: bool) -> Path:
             f"{run} needs {original}, which is no longer there. Copy that file, with the modules that it imports, "
             f"into {run / folder}, and repeat the command with --trust-code."
         )
-    main = copy or original
-    files = [main, *sorted(set(main.parent.rglob("*.py")) - {main})] if copy else [main]
-    contents = {path.relative_to(main.parent): path.read_bytes() for path in files}
+    files = [copy, *sorted(set(copy.parent.rglob("*.py")) - {copy})] if copy else [original]
+    contents = {path.relative_to(files[0].parent): path.read_bytes() for path in files}
     is_in_place = _is_users_own(original, run) and all(
         (path := original.parent / name).is_file() and path.read_bytes() == each for name, each in contents.items()
     )

@@ -119,19 +119,13 @@ class Run:
         return self._read("seen.json", Decoder(Seen).decode)
 
     @property
-    def stand_ins(self) -> dict[str, str]:
-        """For each role that does not have the paper's input, a sentence that says so."""
-        return self.config.stand_ins
-
-    @property
     def fold_count(self) -> int:
         """0 unless the run was cross-validated."""
         return self._read("folds.json", Decoder(Folds).decode).count if (self.path / "folds.json").exists() else 0
 
     @property
     def fold_scores(self) -> dict[str, float]:
-        """The out-of-fold probability of each labelled utterance in the train split, by its id."""
-        return self._read("folds.json", Decoder(Folds).decode).scores if self.fold_count else {}
+        return self._read("folds.json", Decoder(Folds).decode).scores
 
     def recipes_to_extract(self) -> list[Recipe]:
         """The recipes that scoring needs, with users' stages pointing at code that is there and may be run."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 import torch
+from scipy.optimize import minimize
 from torch import Tensor, nn
 
 from egocache.cache_schema.dataset import Batch, UtteranceDataset
@@ -67,34 +68,19 @@ class Scorer(nn.Module):
     def probabilities(self, logits: Tensor) -> npt.NDArray[np.float64]:
         return torch.sigmoid(self.slope.item() * logits.double() + self.offset.item()).numpy()
 
-    def calibrate(self, logits: Tensor, labels: Tensor, may_sharpen: bool) -> None:
-        """Fits the slope and offset that turn logits into probabilities.
 
-        Set `may_sharpen` only for unseen rows. Training rows ask for more confidence than new ones bear out.
-        """
-        slope, offset = fit_platt(logits, labels)
-        if slope > 1 and not may_sharpen:
-            slope, offset = fit_platt(logits, labels, offset_only=True)
-        self.slope.fill_(slope)
-        self.offset.fill_(offset)
-
-
-def fit_platt(logits: Tensor, labels: Tensor, offset_only: bool = False) -> tuple[float, float]:
+def fit_platt(logits: Tensor, labels: Tensor, may_sharpen: bool = True) -> tuple[float, float]:
     """The slope and offset that make logits those of true probabilities. The ranking never changes.
 
     A weak prior towards no change keeps both finite on a small or separable tuning split.
+    Set `may_sharpen` only for unseen rows: training rows ask for more confidence than new ones bear out.
     """
-    parameters = torch.zeros(2, dtype=torch.float64, requires_grad=True)  # log slope, offset
-    optimiser = torch.optim.LBFGS([parameters], max_iter=200, line_search_fn="strong_wolfe")
+    margins, signs = logits.double().numpy(), 2 * labels.double().numpy() - 1
 
-    def objective() -> Tensor:
-        optimiser.zero_grad()
-        scaled = (1 if offset_only else parameters[0].exp()) * logits.double() + parameters[1]
-        loss = nn.functional.binary_cross_entropy_with_logits(scaled, labels.double(), reduction="sum")
-        loss = (loss + parameters.square().sum() / 2) / len(labels)
-        loss.backward()
-        return loss
+    def loss(point: npt.NDArray[np.float64]) -> float:
+        log_slope, offset = point
+        return np.logaddexp(0, -signs * (np.exp(log_slope) * margins + offset)).sum() + point @ point / 2
 
-    optimiser.step(objective)
-    log_slope, offset = parameters.detach()
-    return log_slope.exp().item(), offset.item()
+    bounds = [(None, None if may_sharpen else 0), (None, None)]
+    log_slope, offset = minimize(loss, np.zeros(2), jac="3-point", bounds=bounds, tol=1e-12).x
+    return float(np.exp(log_slope)), float(offset)

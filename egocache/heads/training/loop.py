@@ -1,26 +1,32 @@
-"""The training loop, for heads and for fine-tuning.
+"""The training loop, for heads and for fine-tuning, and the folder that it writes to.
 
 Training goes in rounds, of an epoch or a part of one. After each round the model is scored on the tuning split and a
 checkpoint is saved. A round's randomness comes from the seed and the round's number, so resuming is exact.
 """
 
 import math
+import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import Timeout
 from torch import Tensor, nn
 
 from egocache.heads.runs.run import read_tensors, write_tensors
 from egocache.heads.runs.scorer import fit_platt
 from egocache.heads.scoring.metrics import mean_average_precision
-from egocache.support.errors import EgocacheError
+from egocache.support.errors import EgocacheError, InputError
+from egocache.support.files import remove_abandoned
 from egocache.support.hardware import computing_in
+from egocache.support.locks import file_lock
 from egocache.support.terminal import log
 
 Record = dict[str, Any]  # one round's losses, tuning mAP and time
@@ -109,3 +115,41 @@ def train_round(learner: Learner, index: int) -> float:
 def best_record(history: list[Record]) -> Record:
     """The round with the lowest tuning loss, which is steadier than tuning mAP. Without a tuning split, the last."""
     return min(reversed(history), key=lambda record: record.get("tuning_loss", 0))
+
+
+def checked_folder(out: str | os.PathLike[str], marker: str, kind: str) -> Path:
+    """Refuses a folder that holds anything but an earlier attempt, which the file named `marker` identifies."""
+    if "://" in str(out):
+        raise InputError(f"--out {out} is an address. Name a local folder.")
+    folder = Path(out).expanduser()
+    is_in_use = folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*"))
+    if is_in_use and not (folder / marker).is_file():
+        raise InputError(f"{folder} exists and is not {kind}. Choose a new or empty folder for --out.")
+    return folder
+
+
+@contextmanager
+def writing_to(folder: Path, tensorboard: bool) -> Iterator[Callable[[list[Record]], None]]:
+    """Locks the folder. Yields a function that takes the history so far, and draws it for TensorBoard if wanted."""
+    if tensorboard and not find_spec("tensorboard"):
+        raise InputError("--tensorboard needs TensorBoard. Install it with: pip install 'egocache[tensorboard]'")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = file_lock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another process is training into {folder}. Choose another --out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+    with lock:
+        remove_abandoned(folder)  # such as a checkpoint that a kill cut short
+        yield partial(_draw, folder / "tensorboard") if tensorboard else lambda history: None
+
+
+def _draw(folder: Path, history: list[Record]) -> None:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(folder, purge_step=1) as writer:  # these curves replace the shorter ones that were drawn before
+        for step, record in enumerate(history, start=1):
+            for name, value in record.items():
+                if isinstance(value, int | float):
+                    writer.add_scalar(name, value, step)

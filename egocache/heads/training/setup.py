@@ -72,8 +72,7 @@ def set_up(
     )
     examples = select(cache, "train", labelled=True, unknown_speakers=settings.unknown_speakers)
     setup = _with_data(config, settings, dataset_for(settings, cache, recipes, examples, skip_incomplete))
-    val = [clip for clip in cache.catalog.clips.values() if clip.split == "val"]
-    refuse_overlap(setup.seen, cache.catalog, val, "val")
+    refuse_overlap(setup.seen, cache.catalog, (c for c in cache.catalog.clips.values() if c.split == "val"), "val")
     return setup
 
 
@@ -105,10 +104,8 @@ def _deal_folds(cache: Reader, count: int) -> list[set[str]]:
             f"--folds {count}: cross-validation needs at least 2 folds and a group for each, and the number of "
             f"groups in the train split is {len(sizes)}."
         )
-    folds: list[set[str]] = [set() for _ in range(count)]
-    for group in sorted(sizes, key=lambda group: (-sizes[group], digest_json(group))):  # each joins the smallest fold
-        min(folds, key=lambda fold: sum(sizes[each] for each in fold)).add(group)
-    return folds
+    largest_first = sorted(sizes, key=lambda group: (-sizes[group], digest_json(group)))
+    return [set(largest_first[number::count]) for number in range(count)]
 
 
 def _with_data(config: Config, settings: HeadSettings, data: UtteranceDataset, fold: Collection[str] = ()) -> Setup:

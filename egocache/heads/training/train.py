@@ -18,10 +18,9 @@ from egocache.heads.batching import batches, in_memory_if_small
 from egocache.heads.head import HEADS
 from egocache.heads.inputs import silent_wearer_warning
 from egocache.heads.runs.run import Config, Folds, Run, write_tensors
-from egocache.heads.runs.scorer import Scorer
+from egocache.heads.runs.scorer import Scorer, fit_platt
 from egocache.heads.scoring.models import score_split
-from egocache.heads.training.folder import checked_folder, writing_to
-from egocache.heads.training.loop import Learner, Record, train_round, train_to_best
+from egocache.heads.training.loop import Learner, Record, checked_folder, train_round, train_to_best, writing_to
 from egocache.heads.training.overconfidence import swap_shares, swapped
 from egocache.heads.training.setup import Setup, labels_of, set_up, set_up_folds
 from egocache.support.errors import InputError
@@ -119,7 +118,9 @@ def fit(scorer: Scorer, setup: Setup, checkpoint: Path, on_epoch: Callable[[list
         is_unseen = len(tuning) > 0 and not settings.final_epochs
         data = tuning if is_unseen else setup.whole
         logits = scorer.logits(data, partial(swapped, shares={} if is_unseen else swaps))
-        scorer.calibrate(logits.utterances, labels_of(data.examples), may_sharpen=is_unseen)
+        slope, offset = fit_platt(logits.utterances, labels_of(data.examples), may_sharpen=is_unseen)
+        scorer.slope.fill_(slope)
+        scorer.offset.fill_(offset)
 
 
 def _learner(
@@ -155,9 +156,7 @@ def _learner(
 
 def _describe_data(setup: Setup) -> None:
     training, tuning = setup.training, setup.tuning
-    for sentence in setup.config.stand_ins.values():
-        log.warning("%s", sentence)
-    if warning := silent_wearer_warning(setup.settings, setup.whole):
+    for warning in filter(None, [*setup.config.stand_ins.values(), silent_wearer_warning(setup.settings, setup.whole)]):
         log.warning("%s", warning)
     if not len(tuning):
         log.warning("No group can be held out for tuning: the last epoch is kept, and calibrated on train.")

@@ -16,10 +16,10 @@ from egocache.cache_schema.dataset import Example, Item, collate
 from egocache.cache_schema.views import Turns
 from egocache.heads import batching
 from egocache.heads.builtin.social import Social
+from egocache.heads.conversation import TurnTaking
 from egocache.heads.runs.run import Run
 from egocache.heads.training.overconfidence import swap_shares
 from egocache.heads.training.setup import set_up
-from egocache.heads.turn_taking import TurnTaking
 from egocache.support.errors import InputError
 
 HINT = str(ROOT / "tests/stages/hint.py")

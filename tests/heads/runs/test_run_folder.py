@@ -50,6 +50,33 @@ def test_a_run_is_scored_on_its_own_data_unless_other_data_is_named(monkeypatch)
     assert egocache.evaluate("run").scores == trained.val.scores
 
 
+def test_an_older_run_without_media_is_not_matched_to_other_labels_by_its_clips_names():
+    mine, _ = build("mine"), build(".", turns=FLIPPED)
+    trained = train(mine)
+    edit_config("run", lambda config: config.pop("cache_from_run"))
+    seen = json.loads(Path("run/seen.json").read_text())
+    Path("run/seen.json").write_text(json.dumps({key: seen[key] for key in ("clips", "groups", "media", "box_only")}))
+    mine.rename("moved")
+    with pytest.raises(InputError, match="neither there nor in cache"):
+        egocache.evaluate("run")
+    shutil.rmtree("cache")
+    Path("moved").rename("cache")
+    assert egocache.evaluate("run").scores == trained.val.scores
+
+
+def test_a_moved_cache_is_told_from_one_without_the_media_and_serves_a_folds_run(learnable):
+    settings = QUICK | {"lips": "colour"}
+    trained = egocache.train_head("social", out="run", settings=settings, folds=2)
+    Path("project").mkdir()
+    Path("cache").rename("project/cache"), Path("run").rename("project/run")
+    assert egocache.evaluate("project/run").scores == trained.val.scores
+    assert egocache.evaluate("project/run/folds/1-of-2").cache == str(Path("project/cache").resolve())
+    Path("project/cache").rename("elsewhere")
+    build(".")
+    with pytest.raises(InputError, match="neither there nor in cache"):
+        egocache.evaluate("project/run")
+
+
 def test_a_copied_project_uses_its_own_copy_of_the_cache():
     train(build("first"), out="first/run")
     shutil.copytree("first", "second")

@@ -187,7 +187,7 @@ def test_calibration_recovers_true_probabilities():
     true_logits = 2 * torch.randn(20_000, generator=generator)
     labels = torch.bernoulli(true_logits.sigmoid(), generator=generator)
     assert fit_platt((true_logits - 1.1) / 3, labels) == pytest.approx((3, 1.1), abs=0.1)
-    assert fit_platt(true_logits / 3 + 1, labels, offset_only=True) == pytest.approx((1, -1), abs=0.05)
+    assert fit_platt(true_logits / 3 + 1, labels, may_sharpen=False) == pytest.approx((1, -1), abs=0.05)
 
 
 @given(st.lists(st.integers(1, 20_000), min_size=1, max_size=200), st.integers(1, 9), st.booleans())

@@ -1,12 +1,16 @@
-"""Measures of turn-taking, from the `turns` stream: how the speaker and each possible addressee have been talking."""
+"""What the catalog alone tells of a conversation, with no backbone: who has been talking, and cues from words."""
 
+import math
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from egocache.cache_schema.dataset import Stream
-from egocache.cache_schema.views import WEARER
+from egocache.cache_schema.annotations import Span
+from egocache.cache_schema.dataset import Item, Stream, UtteranceDataset
+from egocache.cache_schema.views import WEARER, Features
 from egocache.support.hardware import upload
 
 PEOPLE = 6  # the speaker, the wearer, and the four others who spoke last
@@ -15,8 +19,31 @@ _SUBSTANTIAL_S = 1.0  # shorter utterances are mostly backchannels, which do not
 _LONG_AGO_S = 300.0
 MEASURES = 4 * len(_MEMORIES_S) + 12
 
+WORDS = "words"  # the stream's name in a batch
+_PATTERNS = "?", "you", "we "  # in English: a question, the second person, and the first person plural
+CUE_COUNT = 1 + len(_PATTERNS)  # the log of the number of words, and whether each pattern occurs
+
+
+class WithWordCues(UtteranceDataset):
+    """Adds a stream of one step with each utterance's cues. The step is masked where there is no text."""
+
+    @cached_property
+    def _texts(self) -> dict[str, dict[Span, str]]:
+        return {clip: {each.span: each.text for each in rows} for clip, rows in self.cache.catalog.utterances.items()}
+
+    def __getitem__(self, index: int) -> Item:
+        item = super().__getitem__(index)
+        clip, span, _ = item.example
+        text = self._texts[clip][span].strip()
+        cues = [math.log1p(len(text.split())), *(pattern in text.lower() for pattern in _PATTERNS)]
+        values = np.array([cues], dtype=np.float32)
+        item.features[WORDS] = Features(values, np.array([span.start_ms / 1000]), np.array([bool(text)]), {})
+        return item
+
 
 class TurnTaking(NamedTuple):
+    """How the speaker and each possible addressee have been talking, measured on the `turns` stream."""
+
     people: Tensor  # [batch, PEOPLE, MEASURES]; the speaker first, then the wearer
     is_there: Tensor  # [batch, PEOPLE]; the speaker and the wearer always are
     utterance: Tensor  # [batch, 4]
