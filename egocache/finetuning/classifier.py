@@ -13,11 +13,16 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from egocache.pipeline.backbones.roberta.context_tokens import Context, ContextTokenizer
-from egocache.pipeline.backbones.roberta.dialogue import TURN_TYPES, Age, ContextSettings, Role
+from egocache.pipeline.backbones.roberta.dialogue import (
+    TURN_TYPES,
+    Age,
+    Context,
+    ContextSettings,
+    ContextTokenizer,
+    Role,
+)
 from egocache.pipeline.backbones.roberta.encoder import RobertaEncoder
-from egocache.pipeline.backbones.roberta.finetuned import CONFIG_KEY, FineTuning
-from egocache.pipeline.builtin.roberta import ROBERTA, Roberta
+from egocache.pipeline.builtin.roberta import CONFIG_KEY, ROBERTA, FineTuning, Roberta
 from egocache.support.files import write_atomically, write_json
 from egocache.support.markers import Earlier, Precision
 

@@ -22,10 +22,8 @@ from egocache.finetuning.classifier import Classifier, FineTuneSettings
 from egocache.heads.batching import bucket
 from egocache.heads.training.loop import Learner, best_record, checked_folder, train_to_best, writing_to
 from egocache.heads.training.setup import check_seed, labels_of, split_for_tuning
-from egocache.pipeline.backbones.roberta.context_tokens import Context, ContextTokenizer
-from egocache.pipeline.backbones.roberta.dialogue import ContextSettings, Dialogue
-from egocache.pipeline.backbones.roberta.finetuned import FineTuning
-from egocache.pipeline.builtin.roberta import Roberta, RobertaSettings
+from egocache.pipeline.backbones.roberta.dialogue import Context, ContextSettings, ContextTokenizer, Dialogue
+from egocache.pipeline.builtin.roberta import FineTuning, Roberta, RobertaSettings
 from egocache.pipeline.builtin.transcript import Transcript
 from egocache.pipeline.extraction.extract import extract
 from egocache.pipeline.extraction.graph import resolve
