@@ -27,7 +27,6 @@ _ENCODING = "utf-8-sig"  # without the mark, Excel takes the text for a local en
 _UTTERANCE_HEADER = ("clip", "speaker", "start", "end", "label", "text", "transcript", "transcript_check")
 _BOX_HEADER = ("clip", "person", "time", "x", "y", "width", "height", "kind")
 _KINDS: dict[Facet, str] = {"faces": "face", "bodies": "body"}
-Row = Sequence[object]
 
 
 @dataclass(frozen=True)
@@ -143,7 +142,8 @@ def _clip_cells(clip: Clip, document: str | None, has_only_whispers_words: bool)
         "audio": sound and sound.path,
         "audio_offset": sound and -sound.offset_s,
         "audio_track": media and " ".join(map(str, media.sound_tracks)),
-        "prefer_text": int(clip.prefers_text or has_only_whispers_words),  # any text that it gets is a correction
+        "trust_boxes": "yes" if media and media.trusts_boxes else "",
+        "prefer_text": "yes" if clip.prefers_text or has_only_whispers_words else "",  # new text is then a correction
     }
 
 
@@ -156,7 +156,7 @@ def _transcripts(cache: Cache, clip: Clip) -> dict[Span, str]:
     return {}
 
 
-def _utterance_rows(cache: Cache, transcripts: Mapping[str, Mapping[Span, str]]) -> Iterator[Row]:
+def _utterance_rows(cache: Cache, transcripts: Mapping[str, Mapping[Span, str]]) -> Iterator[Sequence[object]]:
     """Whisper's words are kept apart from `text`, where they would be a new input and change keys."""
     for clip, heard in transcripts.items():
         for span, text, label in cache.catalog.utterances[clip]:
@@ -164,7 +164,7 @@ def _utterance_rows(cache: Cache, transcripts: Mapping[str, Mapping[Span, str]])
             yield clip, span.speaker, *times_s, label, text, words, transcript_check(words)
 
 
-def _box_rows(by_clip_and_kind: Mapping[tuple[str, str], Boxes]) -> Iterator[Row]:
+def _box_rows(by_clip_and_kind: Mapping[tuple[str, str], Boxes]) -> Iterator[Sequence[object]]:
     for (clip, kind), boxes in by_clip_and_kind.items():
         columns = boxes.person.tolist(), boxes.time_ms.tolist(), boxes.xywh.astype(float).round(2).tolist()
         for person, time_ms, xywh in zip(*columns, strict=True):

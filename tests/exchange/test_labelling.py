@@ -45,7 +45,7 @@ def edit_tier(path, tier, values):
 def test_an_export_reads_back_whole_and_nothing_is_computed_again(dataset, elan):
     dataset.add_clip("../=é: 1;2")
     for clip in dataset.clips:
-        clip |= {"group": "g", "rotate": "", "audio": "", "audio_offset": "", "audio_track": ""}
+        clip |= {"group": "g", "rotate": "", "audio": "", "audio_offset": "", "audio_track": "", "trust_boxes": "Yes"}
     dataset.clips[0] |= {"split": "val", "group": "h", "rotate": 180, "audio": "1.mp4", "audio_offset": 0.05}
     dataset.clips[1] |= {"split": "", "audio": "0.mp4", "audio_offset": -0.25, "audio_track": 1}
     for utterance, text in zip(dataset.utterances, ['=1 < 2 & "é"\nagain', "", "42"] * 4, strict=True):
@@ -62,6 +62,7 @@ def test_an_export_reads_back_whole_and_nothing_is_computed_again(dataset, elan)
     assert snapshot("cache") == features
     egocache.ingest("out", cache="another")
     assert catalog("another") == before
+    assert egocache.open("another").clip("clip0").media.trusts_boxes
 
 
 def test_elan_files_link_the_media_and_offer_the_labels(cache, dataset):

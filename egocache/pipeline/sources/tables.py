@@ -26,8 +26,9 @@ _FORMS = {
     "audio_offset": (r"[+-]?\d{1,5}([.,]\d+)?", "the second of the video at which the sound starts, such as -1.5"),
     "audio_track": (r"all|[1-9]\d?(\.0+|([ ,;+]+[1-9]\d?)*)", "2, 1 2 or all, counting from 1"),
     "box_units": (r"pixels|percent|shares|[1-9]\d{0,4} ?x ?[1-9]\d{0,4}", "pixels, percent, shares or such as 640x480"),
-    "prefer_text": (r"[01]([.,]0+)?|true|false", "1 to use the clip's text in place of Whisper's words"),
+    **dict.fromkeys(("prefer_text", "trust_boxes"), (r"[01]([.,]0+)?|true|false|yes|no", "yes or no")),
 }
+_YES = re.compile("1|true|yes")
 _SELDOM_USED = ("audio", "annotations", "tiers", *_FORMS)
 _ABSENT = "absent"  # no transcript_check looks like this
 TABLES = {
@@ -95,7 +96,7 @@ def read(path: Path) -> Reading:
         if clip.media and (clip.id, "face") not in boxes and ("spans" in clip.detectable or not gives_faces):
             clip = replace(clip, detectable=("faces", *clip.detectable))
         faces, bodies = (boxes.get((clip.id, kind), Boxes.of()) for kind in ("face", "body"))
-        prefers_text = plain_label(cells["prefer_text"][clip.id]) == "1" and any(u.text for u in clip.utterances)
+        prefers_text = bool(_YES.match(cells["prefer_text"][clip.id])) and any(u.text for u in clip.utterances)
         sources.append(replace(clip, faces=faces, bodies=bodies, prefers_text=prefers_text))
         used += own_files
     checks.check_people(sources, folder)
@@ -167,12 +168,13 @@ def _read_clips(sheet: Sheet, dropped: Counter[str]) -> list[SourceClip]:
 def _media(row: "pd.Series[str]", folder: Path) -> Media | None:
     if not row["media"]:
         return None
-    rotation_deg, offset_s = (float(row[column].replace(",", ".") or 0) for column in ("rotate", "audio_offset"))
+    degrees, offset_s = (float(row[column].replace(",", ".") or 0) for column in ("rotate", "audio_offset"))
     sound = Media(path=str(folder / row["audio"]), offset_s=0.0 - offset_s) if row["audio"] else None
     path, tracks = str(folder / row["media"]), tuple(sorted(set(map(int, re.findall(r"[1-9]\d?", row["audio_track"])))))
     if row["audio_track"] == "all" and (found := checks.surveyed(sound or Media(path=path))):
         tracks = tuple(range(1, found.sound_track_count + 1))
-    return Media(path=path, rotation_deg=int(rotation_deg) % 360, sound=sound, sound_tracks=tracks)
+    is_trusted = bool(_YES.match(row["trust_boxes"]))
+    return Media(path=path, rotation_deg=int(degrees) % 360, sound=sound, sound_tracks=tracks, trusts_boxes=is_trusted)
 
 
 def _read_utterances(sheet: Sheet, wearers: Mapping[str, str], dropped: Counter[str]) -> dict[str, list[Utterance]]:

@@ -161,8 +161,10 @@ def test_subtitles_that_name_nobody_keep_their_words_and_get_the_detected_speake
     assert (spans(), faces().people) == ([("-1", 0, 0.001), ("unseen", 0.1, 5.9)], ("face1",))
     egocache.ingest(video)
     assert words_and_speakers() == [("Hm", "-1"), ("Hello", "unseen")]
-    assert not egocache.verify().problems
-    assert egocache.export("out.h5")
+    assert not egocache.verify(recompute=1).damaged
+    assert egocache.export("tables").utterances == 2
+    egocache.export("out.h5")
+    assert not egocache.report().remarks
     Path("talk.srt").write_text(subtitles.replace("Hello", "Bye"))
     assert egocache.extract(video, stages=CHEAP).computed == 0
     assert words_and_speakers()[1] == ("Bye", "unseen")
