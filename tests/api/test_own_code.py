@@ -13,7 +13,7 @@ from egocache.support.errors import InputError
 
 ECHO = """
 from egocache.cache_schema.recipe import Column
-from egocache.pipeline.stage.participant import ParticipantStage
+from egocache.pipeline.stage.face import ParticipantStage
 
 class Echo(ParticipantStage):
     upstream = ("colour",)

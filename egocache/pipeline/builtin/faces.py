@@ -12,7 +12,7 @@ from egocache.cache_schema.entry import Entry, Steps
 from egocache.cache_schema.recipe import Column
 from egocache.cache_schema.timing import GRID_HZ
 from egocache.pipeline.backbones.weights import MTCNN
-from egocache.pipeline.media.container import stated_picture_s
+from egocache.pipeline.media.container import survey_of
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.detection import BOX_COLUMNS, Detection, DetectionStage, OnTime
 from egocache.support import settings
@@ -75,6 +75,7 @@ class Faces(DetectionStage):
             notes.append(self._finder.explain_no_faces(clip.media, round(end_s * GRID_HZ)))
         if damaged_count:
             notes.append(f"{damaged_count:,} of its pictures are damaged, and are left out")
-        if not clip.media.duration_s and (stated_s := stated_picture_s(clip.media)) > end_s + _SHORTFALL_S:
+        found = survey_of(clip.media)
+        if not clip.media.duration_s and (stated_s := found.picture_s or found.duration_s) > end_s + _SHORTFALL_S:
             notes.append(f"its picture ends at {end_s:.1f} s of a stated {stated_s:.1f} s; the file may be cut short")
         return Detection([f"face{index + 1}" for index in range(len(tracks))], steps, notes)

@@ -119,7 +119,7 @@ class _Trial:
 
     def measure(self, sample: Job) -> bool:
         """Time each recipe. Returns whether they all worked."""
-        outcomes = {each.stage: each for each in runner.run_job(self._scratch, self._worker, sample, lambda _: None)}
+        outcomes = {each.stage: each for each in runner.run_job(self._scratch, self._worker, sample)}
         for recipe in sample.recipes:
             if (outcome := outcomes[recipe.stage]).result == "failed":
                 log.warning("%s would fail on clip %s: %s", recipe.stage, outcome.clip, outcome.cause)
@@ -136,7 +136,7 @@ class _Trial:
             if cold := [recipe for recipe in wanted if not self._timings[recipe.key]]:
                 # A first call may load a model or set up kernels. That happens once, so it must not be scaled.
                 with scratch_copy(self._scratch) as discarded:
-                    first_calls = runner.run_job(discarded, self._worker, self._sample(job, cold, 0), lambda _: None)
+                    first_calls = runner.run_job(discarded, self._worker, self._sample(job, cold, 0))
                 self.loading_s += sum(outcome.seconds for outcome in first_calls)
             if wanted:
                 self.measure(self._sample(job, wanted, _SAMPLE_SPEECH_S))

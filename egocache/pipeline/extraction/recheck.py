@@ -36,7 +36,7 @@ def recheck(cache: Cache, clip_count: int, device: str) -> tuple[int, list[Damag
     worker, compared, damage = Worker(device), 0, []
     with scratch_copy(cache.store) as scratch, progress("Recomputing", len(jobs), "clips") as advance:
         for job in jobs:
-            for outcome in run_job(scratch, worker, job, lambda _: None):
+            for outcome in run_job(scratch, worker, job):
                 if outcome.result == "failed":
                     raise EgocacheError(f"Cannot recompute {outcome.stage} of clip {outcome.clip}: {outcome.cause}")
             reworded: set[str] = set()

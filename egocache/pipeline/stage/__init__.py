@@ -7,8 +7,7 @@ import, and load torch and weights in `load`, which is called only when there is
 from egocache.pipeline.stage.audio import AudioSettings, AudioStage, Speech, UtteranceStage
 from egocache.pipeline.stage.base import DerivedStage, Stage
 from egocache.pipeline.stage.detection import BOX_COLUMNS, Detection, DetectionStage
-from egocache.pipeline.stage.face import FaceSettings, FaceStage
-from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
+from egocache.pipeline.stage.face import FaceSettings, FaceStage, ParticipantSettings, ParticipantStage
 from egocache.support.markers import Exact, FullPrecision, Precision
 
 __all__ = ["AudioStage", "DerivedStage", "DetectionStage", "FaceStage", "ParticipantStage", "Stage", "UtteranceStage"]

@@ -13,7 +13,7 @@ from support import CHEAP, STAGE_FILES, TINY_WHISPER, Dataset, run_json, snapsho
 
 import egocache
 from egocache.pipeline.backbones.runtime import Runtime
-from egocache.pipeline.detection import box_check
+from egocache.pipeline.detection import face_finder
 from egocache.pipeline.extraction import runner
 from egocache.support.errors import InputError, NotExtractedError
 
@@ -31,7 +31,7 @@ def test_a_second_run_computes_nothing_and_loads_no_model(dataset):
 
 def test_each_stream_is_decoded_once_for_all_stages(dataset, monkeypatch):
     egocache.ingest(dataset.folder)
-    monkeypatch.setattr(box_check, "timed_pictures_at", lambda media, frames: [])  # it samples a few
+    monkeypatch.setattr(face_finder, "check_face_boxes", lambda *_: [])  # it samples a few pictures
     opened, real_open = [], av.open
     monkeypatch.setattr(av, "open", lambda path, **options: opened.append(path.name) or real_open(path, **options))
     egocache.extract(stages=[*CHEAP, "landmark-pose"])
