@@ -2,19 +2,14 @@
 
 import logging
 import os
-import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from rich.filesize import decimal
-
 from egocache.api.opening import Location, cache_path
-from egocache.cache_schema.store import Store
 from egocache.support.errors import EgocacheError, NotExtractedError
 from egocache.support.registry import describe_error, name_of
 from egocache.support.terminal import log, table
@@ -53,7 +48,7 @@ def doctor(
         only: run just these stages and heads, given by name or as Python files.
         download: fetch missing weights (up to 3 GB). Without it, the stages that need them are not checked.
     """
-    from egocache.api.trial import Trial  # imports torch
+    from egocache.api.trial import Trial, device_in_words, file_system  # imports torch
     from egocache.heads.head import HEADS
     from egocache.pipeline.backbones.weights import MODELS
     from egocache.pipeline.extraction.graph import STAGES
@@ -63,13 +58,13 @@ def doctor(
     # Evaluation noise is the same network again, many times over. A wrong name is refused here, before any work.
     stages = [name for name in names if name not in heads and STAGES.find(name)]
     stages = stages if names else [name for name in STAGES.names() if STAGES.find(name).role != "evaluation noise"]
-    checks = [_check("device", partial(_device, device)), _check("cache", partial(_file_system, cache_path(cache)))]
+    checks = [_check("device", partial(device_in_words, device))]
+    checks.append(_check("cache", partial(file_system, cache_path(cache))))
     if checks[0].result == "ok":
-        with tempfile.TemporaryDirectory(prefix="egocache-") as folder, _downloads(allowed=download):
-            with _quiet():
-                trial = Trial(Path(folder), device)
-            checks += [_check(f"stage {name_of(name)}", partial(trial.stage, name)) for name in stages]
-            checks += [_check(f"head {name_of(name)}", partial(trial.head, name)) for name in heads]
+        with tempfile.TemporaryDirectory(prefix="egocache-") as folder:
+            trial = Trial(Path(folder), device)
+            checks += [_check(f"stage {name_of(name)}", partial(trial.stage, name), download) for name in stages]
+            checks += [_check(f"head {name_of(name)}", partial(trial.head, name), download) for name in heads]
     else:
         checks.append(Check("stages and heads", "not checked", "They need a device that works."))
     for model in MODELS:
@@ -80,61 +75,22 @@ def doctor(
     return Checkup(checks, results.count("failed"), results.count("not checked"))
 
 
-def _check(name: str, attempt: Callable[[], str]) -> Check:
+def _check(name: str, attempt: Callable[[], str], download: bool = False) -> Check:
     from egocache.pipeline.backbones.weights import WeightsUnavailable
 
     log.info("Checking %s", name)
+    level, downloads = log.level, os.environ.get("EGOCACHE_DOWNLOADS", "")
+    log.setLevel(logging.ERROR)  # remarks about a clip and runs that the user never sees would only confuse
+    os.environ["EGOCACHE_DOWNLOADS"] = downloads if download else "none"
     try:
-        with _quiet():
-            return Check(name, "ok", attempt())
+        return Check(name, "ok", attempt())
     except WeightsUnavailable as error:
         advice = "Its weights are not on this machine. `egocache doctor --download` fetches up to 3 GB."
-        return Check(name, "not checked", advice if "EGOCACHE_DOWNLOADS is none" in str(error) else str(error))
+        return Check(name, "not checked", str(error) if download else advice)
     except NotExtractedError:
         return Check(name, "not checked", "It reads a stage that has not passed here.")
     except Exception as error:  # finding these is the point
-        log.debug("%s failed", name, exc_info=True)
         return Check(name, "failed", str(error) if isinstance(error, EgocacheError) else describe_error(error))
-
-
-def _device(name: str) -> str:
-    import torch
-
-    from egocache.support.hardware import choose_device, device_name
-
-    device = choose_device(name)
-    return f"{device} ({device_name(device)}), with PyTorch {torch.__version__}"
-
-
-def _file_system(root: Path) -> str:
-    """Tries what a writer needs (locks, renames and syncs) in a temporary cache on the same file system."""
-    store = Store(root)
-    if not store.is_unused():
-        store.state()
-    folder = next(path for path in (store.work, store.root, *store.root.parents) if path.is_dir())
-    if not os.access(folder, os.W_OK):
-        raise EgocacheError(f"{folder} is read-only, so features can be read from it but not extracted into it.")
-    with tempfile.TemporaryDirectory(prefix=".egocache-", suffix=".partial", dir=folder) as temporary:
-        Store(temporary).create()
-    return f"{store.root} can be written and locked, and has {decimal(shutil.disk_usage(folder).free)} free"
-
-
-@contextmanager
-def _downloads(allowed: bool) -> Iterator[None]:
-    before = os.environ.get("EGOCACHE_DOWNLOADS", "")
-    os.environ["EGOCACHE_DOWNLOADS"] = before if allowed else "none"
-    try:
-        yield
-    finally:
-        os.environ["EGOCACHE_DOWNLOADS"] = before
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Remarks about a clip and runs that the user never sees would only confuse."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
     finally:
         log.setLevel(level)
+        os.environ["EGOCACHE_DOWNLOADS"] = downloads

@@ -1,10 +1,14 @@
-"""How `doctor` runs and times stages and heads, in their fastest precision and in float32."""
+"""The checks of `doctor`. Each returns what it found in words, or raises."""
 
 import json
+import os
 import shutil
 import tempfile
 from importlib.resources import files
 from pathlib import Path
+
+import torch
+from rich.filesize import decimal
 
 from egocache.api.features import ingest
 from egocache.api.runs import train_head
@@ -13,13 +17,30 @@ from egocache.cache_schema.coverage import entry_path
 from egocache.cache_schema.entry import Entry, Steps
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.store import Store
-from egocache.pipeline.extraction.agreement import difference
 from egocache.pipeline.extraction.graph import STAGES, resolve
 from egocache.pipeline.extraction.job import Job
 from egocache.pipeline.extraction.runner import run_job
-from egocache.pipeline.extraction.worker import Worker
+from egocache.pipeline.extraction.worker import Worker, difference
 from egocache.support.errors import EgocacheError
-from egocache.support.hardware import choose_device, training_dtype
+from egocache.support.hardware import choose_device, device_name, training_dtype
+
+
+def device_in_words(name: str) -> str:
+    device = choose_device(name)
+    return f"{device} ({device_name(device)}), with PyTorch {torch.__version__}"
+
+
+def file_system(root: Path) -> str:
+    """Tries what a writer needs (locks, renames and syncs) in a temporary cache on the same file system."""
+    store = Store(root)
+    if not store.is_unused():
+        store.state()
+    folder = next(path for path in (store.work, store.root, *store.root.parents) if path.is_dir())
+    if not os.access(folder, os.W_OK):
+        raise EgocacheError(f"{folder} is read-only, so features can be read from it but not extracted into it.")
+    with tempfile.TemporaryDirectory(prefix=".egocache-", suffix=".partial", dir=folder) as temporary:
+        Store(temporary).create()
+    return f"{store.root} can be written and locked, and has {decimal(shutil.disk_usage(folder).free)} free"
 
 
 class Trial:

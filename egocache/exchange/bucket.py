@@ -86,11 +86,9 @@ class Bucket(Folder):
         return f"{group}/{METADATA}" in self._sizes
 
     def is_sound(self, group: str) -> bool:
-        if not self.exists(group):
-            return False
         try:
             files = json.loads(bytes(self._objects.get(f"{group}/{METADATA}").bytes()))["attributes"]["files"]
-        except (ValueError, KeyError):
+        except (FileNotFoundError, ValueError, KeyError):
             return False
         return all(self._sizes.get(f"{group}/{name}") == size for name, (size, _) in files.items())
 

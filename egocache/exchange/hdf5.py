@@ -17,11 +17,11 @@ from rich.filesize import decimal
 
 from egocache.cache_schema.annotations import Facet, Span
 from egocache.cache_schema.cache import Cache
+from egocache.cache_schema.catalog import clips_in
 from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.entry import Entry, Rows
 from egocache.cache_schema.recipe import IMPORTED, Column, Recipe
 from egocache.cache_schema.sealed import TEXT
-from egocache.cache_schema.splits import clips_in
 from egocache.support.errors import InputError, NotExtractedError
 from egocache.support.outputs import Output
 from egocache.support.terminal import log, progress, some

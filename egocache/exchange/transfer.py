@@ -13,11 +13,10 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from egocache.cache_schema.catalog import Catalog
+from egocache.cache_schema.catalog import Catalog, clips_in
 from egocache.cache_schema.reader import Reader
 from egocache.cache_schema.recipe import in_order
 from egocache.cache_schema.sealed import METADATA, SealedGroup, read_attributes
-from egocache.cache_schema.splits import clips_in
 from egocache.cache_schema.store import Store, size_on_disk
 from egocache.support.errors import DamagedError, InputError
 from egocache.support.files import sync

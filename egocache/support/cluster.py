@@ -97,7 +97,7 @@ class _Workers:
         """Pause briefly. Raises once there has been no worker for as long as the user allows."""
         time.sleep(_POLL_S)
         address, wait_s = self._cluster.scheduler, self._cluster.wait_s
-        advice = [f"{_RUN_AGAIN} To allow for a queue, pass --wait SECONDS.", *self._faults.values()][-1]
+        advice = next(reversed(self._faults.values()), f"{_RUN_AGAIN} To allow for a queue, pass --wait SECONDS.")
         if not address and len(self._faults) == self._local_count:
             raise EgocacheError(f"No worker is left. {advice}")
         try:
@@ -129,15 +129,17 @@ def _dispatch(items: Sequence[Item], submit: Callable[[Item], Any], workers: _Wo
             alone = suspects.pop()
             pending[alone] = submit(items[alone])
         workers.wait()
-        for index in [index for index, future in pending.items() if future.done()]:
+        replies: dict[int, _Reply | None] = {}  # all are fetched before a worker is retired, as its own go with it
+        for index in (index for index, future in pending.items() if future.done()):
             try:
-                reply = pending[index].result(timeout=_TIMEOUT_S)
-                gpus_lost[index] += workers.hear(reply)
+                replies[index] = pending[index].result(timeout=_TIMEOUT_S)
             except TimeoutError:  # the result went with its worker, and is being computed again
-                continue
+                pass
             except KilledWorker:
-                reply = None
+                replies[index] = None
+        for index, reply in replies.items():
             pending.pop(index).release()  # or Dask would run it again if its worker died
+            gpus_lost[index] += workers.hear(reply) if reply else 0
             if reply is None and index != alone:
                 suspects.append(index)
             elif reply and reply.gpu_fault and gpus_lost[index] < _MOST_GPUS_LOST_TO_AN_ITEM:
@@ -191,11 +193,10 @@ def _devices(workers: int, device: str) -> list[str]:
 
     from egocache.support.hardware import choose_device
 
-    count = torch.cuda.device_count()
-    if count and device in ("auto", "cuda"):
-        return [f"cuda:{index}" for index in range(min(workers, count))]
-    is_a_gpu = device in [f"cuda:{index}" for index in range(count)]
-    return [device if is_a_gpu else str(choose_device(device))] * workers
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if gpus and device in ("auto", "cuda"):
+        return gpus[:workers]
+    return [device if device in gpus else str(choose_device(device))] * workers
 
 
 def _call(function: Callable[[Item, str], Any], devices: list[str], item: Item) -> _Reply:

@@ -55,19 +55,17 @@ def choose_device(name: str) -> torch.device:
 
 def check_still_working(device: torch.device) -> None:
     """After some errors, CUDA refuses all further work from the process. This raises `DeviceError` if it does."""
-    if device.type == "cuda" and (fault := _fault_of(device, ignoring=torch.OutOfMemoryError)):
+    if device.type == "cuda" and (fault := _fault_of(device)) and "out of memory" not in fault:
         raise DeviceError(
             f"The GPU ({device}) has stopped working: {fault}. Finished work is kept, so run the same command again. "
             "If this repeats, try `egocache doctor` or another GPU."
         )
 
 
-def _fault_of(device: torch.device, ignoring: type[Exception] | tuple[()] = ()) -> str | None:
+def _fault_of(device: torch.device) -> str | None:
     """Why a small operation fails on this GPU, or None if it works."""
     try:
         torch.ones(2, device=device).sum().item()
-    except ignoring:
-        pass
     except Exception as error:  # a build without CUDA raises AssertionError, and the others several kinds
         return re.split(r"\n|\. ", str(error).strip())[0].rstrip(".")
     return None

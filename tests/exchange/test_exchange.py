@@ -230,7 +230,8 @@ def test_imported_features_train_and_are_kept_up_like_any_others(arrays):
     assert conditions() == {"plain": "stale"}
     with pytest.raises(InputError, match=r"egocache import \S+moved.h5 --stage mine --rate-hz 10"):
         egocache.extract(stages=[recipe])
-    assert sum(item.path.startswith("features/mine") for item in egocache.gc(delete=True).items) == 1
+    for remove, count in ([], 0), (["plain"], 1):  # they cannot be made again, so they must be named
+        assert sum(i.path.startswith("features/mine") for i in egocache.gc(delete=True, remove=remove).items) == count
     ingest_tables()
     assert bring("moved.h5", rate_hz=10).imported == 1
 

@@ -12,22 +12,19 @@ import h5py
 import msgspec
 
 from egocache.cache_schema.catalog import Catalog
-from egocache.cache_schema.committing import commit_entry, fail_entry, seal_entry
 from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.entry import EntryWriter
 from egocache.cache_schema.recipe import IMPORTED
 from egocache.cache_schema.store import Store
 from egocache.exchange.hdf5 import FORMAT_ATTRIBUTE
 from egocache.exchange.importing.arrays import NamedArrays, UnusableClipError, hdf5_arrays, npy_arrays
-from egocache.exchange.importing.exported import ExportedStage
+from egocache.exchange.importing.exported import Exported
 from egocache.pipeline.extraction.detectors import fresh_catalog
+from egocache.pipeline.extraction.job import Job
 from egocache.support.digests import remembered_digest, stamp_of
 from egocache.support.errors import InputError
 from egocache.support.settings import command
 from egocache.support.terminal import progress, some
-
-# Each has a `recipe` that lacks only the file's digest, its `origin` in words, the `ignored` names, and `read`.
-Source = NamedArrays | ExportedStage
 
 
 @dataclass(frozen=True)
@@ -74,22 +71,23 @@ def import_features(store: Store, path: Path, stage: str, rate_hz: float | None)
         source = _open(path, stage, rate_hz, catalog, files)
         digests, locations = source.recipe.files | {IMPORTED: remembered_digest(path)}, {IMPORTED: str(path.absolute())}
         recipe = msgspec.structs.replace(source.recipe, files=digests, locations=locations)
-        missing = [clip for clip in catalog.clips.values() if not standing(store, recipe, clip).group]
+        lacking = [clip for clip in catalog.clips.values() if not standing(store, recipe, clip).group]
+        missing = {clip.id: Job(clip, catalog.utterances[clip.id], [recipe]) for clip in lacking}
         built, failures, warnings = {}, {}, []
         with progress("Importing", len(missing), "clips") as advance:
-            for index, clip in enumerate(missing):
+            for index, (clip, job) in enumerate(missing.items()):
                 try:
-                    if steps := source.read(clip, catalog.utterances[clip.id]):
+                    if steps := source.read(job.clip, job.utterances):
                         writer = EntryWriter(workspace / str(index), recipe, steps.tracks)
                         for piece in steps.pieces:
                             writer.append(piece)
-                        seal_entry(writer, recipe, clip, IMPORTED, IMPORTED, steps.warnings)
-                        built[clip.id] = writer.path
-                        warnings += [f"clip {clip.id}: {text}" for text in steps.warnings]
+                        job.seal(writer, recipe, IMPORTED, IMPORTED, steps.warnings)
+                        built[clip] = writer.path
+                        warnings += [f"clip {clip}: {text}" for text in steps.warnings]
                 except UnusableClipError as error:
-                    failures[clip.id] = f"{path.name} {error}"
+                    failures[clip] = f"{path.name} {error}"
                 except ValueError as error:
-                    raise InputError(f"{path} has unusable features for clip {clip.id}: {error}.") from None
+                    raise InputError(f"{path} has unusable features for clip {clip}: {error}.") from None
                 advance(1)
         if not built and len(missing) == len(catalog.clips):
             causes = some([f"clip {clip}: {cause}" for clip, cause in failures.items()], shown=3)
@@ -97,10 +95,10 @@ def import_features(store: Store, path: Path, stage: str, rate_hz: float | None)
         if stamp_of(path) != stamp:
             raise InputError(f"{path} changed while it was being read. Import it again once it is complete.")
         store.add_recipe(recipe)
-        for clip_id, folder in built.items():
-            commit_entry(store, folder, recipe, catalog.clips[clip_id])
-        for clip_id, cause in failures.items():
-            fail_entry(store, recipe, catalog.clips[clip_id], cause)
+        for clip, folder in built.items():
+            missing[clip].commit(store, recipe, folder)
+        for clip, cause in failures.items():
+            missing[clip].fail(store, recipe, cause)
         store.choose([recipe])
 
     previous = current.get(stage, recipe.key)
@@ -111,14 +109,15 @@ def import_features(store: Store, path: Path, stage: str, rate_hz: float | None)
         reused=len(catalog.clips) - len(missing),
         failed=len(failures),
         failures=failures,
-        absent=[clip.id for clip in missing if clip.id not in built and clip.id not in failures],
+        absent=[clip for clip in missing if clip not in built and clip not in failures],
         ignored=source.ignored,
         warnings=warnings,
         undo=None if previous == recipe.key else command("use", f"{stage}@{previous[:8]}", "--cache", store.root),
     )
 
 
-def _open(path: Path, stage: str, rate_hz: float | None, catalog: Catalog, files: ExitStack) -> Source:
+def _open(path: Path, stage: str, rate_hz: float | None, catalog: Catalog, files: ExitStack) -> NamedArrays | Exported:
+    """Either has a `recipe` that lacks only the file's digest, and `read`s one clip at a time."""
     if path.is_dir():
         return NamedArrays(path, npy_arrays(path), stage, rate_hz, catalog)
     try:
@@ -126,5 +125,5 @@ def _open(path: Path, stage: str, rate_hz: float | None, catalog: Catalog, files
     except OSError as error:
         raise InputError(f"{path} cannot be read as HDF5 ({error}). Name an HDF5 file, or a folder of .npy.") from None
     if FORMAT_ATTRIBUTE in file.attrs:
-        return ExportedStage(file, stage, rate_hz, catalog)
+        return Exported(file, stage, rate_hz, catalog)
     return NamedArrays(path, hdf5_arrays(file), stage, rate_hz, catalog)

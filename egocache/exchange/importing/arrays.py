@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -113,11 +114,9 @@ class NamedArrays:
 
     def _common_column(self) -> Column:
         """Values stay in float16 only if they come in it: nothing is known of the precision that they need."""
-        widths: dict[int, str] = {}
-        is_half = True
+        widths, is_half = {}, True
         for name, opener in self._openers.items():
-            array = opener()
-            widths.setdefault(self._width_of(name, array), name)
+            widths[self._width_of(name, array := opener())] = name
             is_half &= array.dtype == np.float16
         if len(widths) > 1:
             examples = some([f"{width} in '{name}'" for width, name in widths.items()], shown=3)
@@ -128,10 +127,8 @@ class NamedArrays:
         found = f"{self._path}: '{name}' has shape {list(array.shape)}"
         if array.dtype.kind not in "biuf":
             raise InputError(f"{self._path}: '{name}' holds {array.dtype}. Only real numbers can be imported.")
-        if array.ndim > 2 or (self._rate_hz and not array.ndim):
-            raise InputError(f"{found}. Arrays are [steps, dim] with --rate-hz, and [dim] without.")
-        if not self._rate_hz and array.ndim == 2 and len(array) != 1:
-            raise InputError(f"{found}. Give its steps per second with --rate-hz.")
+        if not (array.ndim in (1, 2) if self._rate_hz else array.shape[:-1] in ((), (1,))):
+            raise InputError(f"{found}. Arrays are [dim], or [steps, dim] given their steps per second with --rate-hz.")
         width = math.prod(array.shape[1:] if self._rate_hz else array.shape)
         if not 0 < width <= MAX_STEP_VALUES:
             raise InputError(f"{found}. A step may hold from 1 to {MAX_STEP_VALUES:,} values.")
@@ -203,12 +200,10 @@ class NamedArrays:
 
 def _length_s(clip: Clip) -> float:
     """The clip's length, or 0 if it has no video that can be read."""
-    if not clip.media:
-        return 0
-    try:
-        return clip.media.duration_s or max(stated_duration_s(clip.media) - clip.media.offset_s, 0)
-    except MediaError:
-        return 0
+    with suppress(MediaError):
+        if clip.media:
+            return clip.media.duration_s or max(stated_duration_s(clip.media) - clip.media.offset_s, 0)
+    return 0
 
 
 def overlapping(span: Span, rate_hz: float) -> range:

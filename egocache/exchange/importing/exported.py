@@ -24,7 +24,7 @@ from egocache.support.errors import InputError
 from egocache.support.settings import suggest
 
 
-class ExportedStage:
+class Exported:
     """Reads the stage of this name. If the file has just one stage, it reads that one, under this name."""
 
     def __init__(self, file: h5py.File, stage: str, rate_hz: float | None, catalog: Catalog) -> None:

@@ -51,8 +51,8 @@ def on_cluster(store: Store, plan: Plan, device: str, cluster: Cluster) -> Finis
 
 
 def _work(store: Store, job: Job, device: str) -> list[Outcome]:
+    from egocache.pipeline.extraction.runner import _lasting_worker as lasting_worker
     from egocache.pipeline.extraction.runner import run_job
-    from egocache.pipeline.extraction.worker import lasting_worker
 
     if not store.root.is_dir():
         raise InputError(f"A worker cannot see {store.root}. Put the cache on a file system that all share.")

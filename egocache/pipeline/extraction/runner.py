@@ -1,30 +1,68 @@
-"""Carries out a job: all the work on one clip. It can be repeated after a crash, or run twice at once."""
+"""Carries out a plan's jobs, in this process or on Dask. A job can be repeated after a crash, or run twice at once."""
 
 import errno
+import functools
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import cast
 
-from egocache.cache_schema.committing import commit_entry, seal_entry
+from filelock import Timeout
+
 from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.entry import NotFiniteError
 from egocache.cache_schema.store import Store
 from egocache.pipeline.backbones.weights import WeightsUnavailable
 from egocache.pipeline.extraction import audio_pass, face_pass
-from egocache.pipeline.extraction.job import Job, Outcome, open_upstream
-from egocache.pipeline.extraction.task import Task
+from egocache.pipeline.extraction.job import Job, Outcome, Plan, Task, open_upstream
 from egocache.pipeline.extraction.worker import LoadedStage, Worker
 from egocache.pipeline.stage import AudioStage, DerivedStage, FaceStage
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.pipeline.stage.detection import DetectionStage
+from egocache.support.cluster import Cluster
 from egocache.support.digests import digest_json
 from egocache.support.errors import EgocacheError, InputError, MediaError
-from egocache.support.hardware import check_still_working
+from egocache.support.hardware import check_still_working, device_name
 from egocache.support.registry import describe_error
 from egocache.support.terminal import log
 
 OnProgress = Callable[[float], None]  # takes each share of the work that is done
+Finished = Iterator[tuple[Job, list[Outcome]]]
+_lasting_worker = functools.cache(Worker)  # so that a Dask worker keeps its models from one job to the next
+
+
+def in_process(store: Store, plan: Plan, device: str, advance: Callable[[Job, float], None]) -> Finished:
+    """Run the jobs one after another. `advance(job, share)` is told of each share of a job that is done."""
+    worker, stages = Worker(device), ", ".join(recipe.stage for recipe in plan.recipes)
+    log.info("Loading %s on %s (%s)", stages, worker.device, device_name(worker.device))
+    worker.load(plan.recipes)
+    queue = deque((job, False) for job in plan.jobs)
+    while queue:
+        job, wait = queue.popleft()
+        try:
+            yield job, run_job(store, worker, job, functools.partial(advance, job), wait)
+        except Timeout:  # another extraction has this clip: do the others first
+            queue.append((job, True))
+
+
+def on_cluster(store: Store, plan: Plan, device: str, cluster: Cluster) -> Finished:
+    """Run the jobs on Dask workers, which write straight to the cache."""
+    jobs = sorted(plan.jobs, key=lambda job: -job.length_s)  # long clips first, so that workers end together
+    for job, outcomes in cluster.map(functools.partial(_work, store), jobs, device):
+        outcomes = outcomes or [  # no worker survived it, though some entries may have been committed first
+            Outcome(recipe.stage, job.clip.id, "computed")
+            if standing(store, recipe, job.clip).group
+            else job.fail(store, recipe, "every worker that tried it died or lost its GPU. Is memory short?")
+            for recipe in job.recipes
+        ]
+        yield job, outcomes
+
+
+def _work(store: Store, job: Job, device: str) -> list[Outcome]:
+    if not store.root.is_dir():
+        raise InputError(f"A worker cannot see {store.root}. Put the cache on a file system that all share.")
+    return run_job(store, _lasting_worker(device), job)
 
 
 def run_job(
@@ -121,8 +159,8 @@ def _run_pass(store: Store, folder: Path, job: Job, group: list[LoadedStage], on
     shared_s = (time.perf_counter() - started_s - sum(task.seconds for task in tasks)) / len(tasks)
     for task in tasks:
         recipe, runtime = task.loaded.recipe, task.loaded.runtime
-        seal_entry(task.writer, recipe, job.clip, runtime.device.type, runtime.precision, task.warnings)
-        commit_entry(store, task.path, recipe, job.clip)
+        job.seal(task.writer, recipe, runtime.device.type, runtime.precision, task.warnings)
+        job.commit(store, recipe, task.path)
         outcomes.append(Outcome(recipe.stage, job.clip.id, "computed", "", task.warnings, task.seconds + shared_s))
     return outcomes
 

@@ -1,25 +1,35 @@
 """The stages that one process has loaded, each in the fastest precision that agrees with float32."""
 
-import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from difflib import SequenceMatcher
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from platformdirs import user_state_path
 
+from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Recipe
 from egocache.pipeline.backbones.runtime import Runtime
-from egocache.pipeline.extraction.agreement import TOLERANCES, Output, difference, in_memory
 from egocache.pipeline.extraction.graph import build
 from egocache.pipeline.stage import Stage
+from egocache.pipeline.stage.detection import Detection
+from egocache.support.arrays import Array
 from egocache.support.digests import digest_json
 from egocache.support.errors import EgocacheError
 from egocache.support.files import write_atomically
 from egocache.support.hardware import check_still_working, choose_device, device_name, fastest_dtype
 from egocache.support.registry import blamed
 from egocache.support.terminal import log
+
+Output = TypeVar("Output")
+
+# The largest `difference` that counts as agreement. For embeddings, 0.05 is a cosine of 0.999, and 0.1 of 0.995.
+TOLERANCES = {"float16": 0.05, "bfloat16": 0.05, "int8": 0.1}
+_TEXT_WEIGHT = 0.25  # one token that flips can change the rest of its utterance
 
 
 class LoadedStage:
@@ -46,13 +56,13 @@ class LoadedStage:
             output = work(self.stage)
             if self._is_trusted():
                 return output
-            output = in_memory(output)
+            output = _in_memory(output)
         except Exception as error:  # such as an operation that has no kernel in this precision
             if self._is_trusted() or isinstance(error, torch.OutOfMemoryError | EgocacheError | OSError):
                 raise
             output = None
         self._in_float32 = self._in_float32 or self._load(may_reduce=False)
-        exact = in_memory(work(self._in_float32[0]))
+        exact = _in_memory(work(self._in_float32[0]))
         found = None if output is None else difference(output, exact)
         if output is None or (found or 0) > TOLERANCES[self.runtime.precision]:
             self.use_float32("fails" if output is None else "gives other values")
@@ -107,4 +117,43 @@ class Worker:
         return [self._loaded[recipe.key] for recipe in recipes]
 
 
-lasting_worker = functools.cache(Worker)  # on Dask, so that a process keeps its models from one job to the next
+def _in_memory(output: Output) -> Output:
+    """A stage's output with its generators run to their ends, so that it can be read twice."""
+    if isinstance(output, Detection):
+        return cast(Output, output._replace(steps=list(output.steps)))
+    return cast(Output, list(output)) if isinstance(output, Iterator) else output
+
+
+def difference(reduced: object, exact: object) -> float | None:
+    """How far two outputs' `values` are apart: the rows' mean distance, as a share of the exact rows' mean length.
+
+    It is infinite if the reduced values are not finite or have other steps. It is None if there is nothing to judge
+    by: no steps, no words, only zeros, or values that are not finite in float32 either.
+    """
+    ours, theirs = (list(_values_in(output)) for output in (reduced, exact))
+    if [rows.shape for rows in ours] != [rows.shape for rows in theirs]:
+        return math.inf
+    if not sum(rows.size for rows in theirs):
+        return None
+    left, right = np.concatenate(ours), np.concatenate(theirs)
+    if right.dtype.kind in "OUT":
+        heard, said = (" ".join(texts.flat).split() for texts in (left, right))
+        return _TEXT_WEIGHT * (1 - SequenceMatcher(a=heard, b=said, autojunk=False).ratio()) if heard or said else None
+    left, right = (rows.astype(float).reshape(len(rows), -1) for rows in (left, right))
+    distance, length = (float(np.linalg.norm(rows, axis=1).mean()) for rows in (left - right, right))
+    if not 0 < length < math.inf:
+        return None
+    return distance / length if math.isfinite(distance) else math.inf
+
+
+def _values_in(output: Any) -> Iterator[Array]:
+    """The unmasked rows of `values` in each piece of what `encode`, `compute` or `detect` returned."""
+    if isinstance(output, Steps):
+        yield from _values_in({**output.columns, "present": output.present})
+    elif isinstance(output, Mapping):
+        # An `UtteranceStage` names its windows' arrays as it likes.
+        values = np.atleast_1d(output["values"] if "values" in output else next(iter(output.values()), []))
+        yield values[np.broadcast_to(np.asarray(output.get("present", True), bool), len(values))]
+    else:
+        for piece in output.steps if isinstance(output, Detection) else output:
+            yield from _values_in(piece)

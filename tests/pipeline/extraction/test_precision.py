@@ -10,7 +10,7 @@ from support import snapshot
 
 import egocache
 from egocache.cache_schema.entry import Steps
-from egocache.pipeline.extraction.agreement import TOLERANCES, difference
+from egocache.pipeline.extraction.worker import TOLERANCES, difference
 from egocache.support.hardware import DeviceError
 
 # A user's stage with one linear layer. `change` is what reduced precision does to its values, call by call.
