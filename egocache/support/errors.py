@@ -1,4 +1,4 @@
-"""Errors meant for people: each message names the thing, the cause and the mend."""
+"""Errors meant for people: each message names the thing, the cause and the fix."""
 
 
 class EgocacheError(Exception):
