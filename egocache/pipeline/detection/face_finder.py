@@ -30,7 +30,7 @@ _SURE = 0.97  # a confidence that a hand, an ear or a pattern seldom gets
 
 _SAMPLED_BOXES = 16
 _SMALLEST_JUDGED_PX = 32
-_PERHAPS_A_FACE, _SURELY_A_FACE = 0.7, 0.99
+_PERHAPS_A_FACE, _PROBABLY_A_FACE, _SURELY_A_FACE = 0.7, 0.9, 0.99
 _BLANK_LEVELS = 8  # the standard deviation below which pixels are one plain colour
 
 
@@ -100,7 +100,8 @@ def check_face_boxes(media: Media, boxes: Boxes, people: Collection[str], runtim
     speaks against them: a clear face that is in nobody's box, or boxes that are blank in footage with clear faces.
     """
     unconfirmed = {name: _sampled_frames(times) for name, times in times_by_person(boxes).items() if name in people}
-    faceless, refuted = Counter[str](), Counter[str]()  # boxes with no face, and those that more speaks against
+    # Boxes that may hold a face, as a shirt's folds can once by chance; that hold none; that more speaks against.
+    glimpsed, faceless, refuted = Counter[str](), Counter[str](), Counter[str]()
     # Frames are chosen as they are decoded, so a person whose first box holds a face costs one picture.
     frames = (f for f in sorted(set().union(*unconfirmed.values())) if any(f in own for own in unconfirmed.values()))
     for frame, stored, *_ in video.timed_pictures_at(media, frames):
@@ -112,9 +113,10 @@ def check_face_boxes(media: Media, boxes: Boxes, people: Collection[str], runtim
         for person in [person for person, own in unconfirmed.items() if frame in own]:
             if in_view[person][2:].max() >= _SMALLEST_JUDGED_PX and (face := Face.take(picture, in_view[person])):
                 _, (confidence,) = LandmarkFinder(runtime)([face])
-                if confidence >= _PERHAPS_A_FACE:
+                glimpsed[person] += int(confidence >= _PERHAPS_A_FACE)
+                if confidence >= _PROBABLY_A_FACE or glimpsed[person] > 1:
                     del unconfirmed[person]
-                else:
+                elif confidence < _PERHAPS_A_FACE:
                     faceless[person] += 1
                     refuted[person] += _is_refuted(face, picture, np.array(list(in_view.values())), runtime)
     doubtful = [person for person in unconfirmed if faceless[person]]

@@ -9,7 +9,7 @@ import numpy as np
 
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.entry import Steps
-from egocache.pipeline.extraction.task import Task
+from egocache.pipeline.extraction.job import Task
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, sounds_at, tracks_of
 from egocache.pipeline.stage.audio import AudioStage, Speech, UtteranceStage
 from egocache.support.arrays import Array

@@ -15,8 +15,8 @@ import numpy.typing as npt
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.timing import GRID_HZ, frame_at
+from egocache.pipeline.extraction.job import Task
 from egocache.pipeline.extraction.keyframes import BLOCK_FRAMES, nearest_keyframes
-from egocache.pipeline.extraction.task import Task
 from egocache.pipeline.faces import Face
 from egocache.pipeline.media.colour import tone_mapped
 from egocache.pipeline.media.video import Picture, pictures_at, stretch_of, stretched

@@ -38,11 +38,6 @@ def stated_duration_s(media: Media) -> float:
     return media.duration_s or survey_of(media).duration_s
 
 
-def stated_picture_s(media: Media) -> float:
-    """The same for its picture alone."""
-    return survey_of(media).picture_s or stated_duration_s(media)
-
-
 def clip_origin_s(container: InputContainer, media: Media) -> float:
     """The timestamp at which the clip's time is zero."""
     picture = picture_stream(container) if media.from_first_frame else None

@@ -32,9 +32,8 @@ def open_file(path: Path) -> Iterator[InputContainer]:
                 raise MediaError(f"{path} has neither picture nor sound. Copy or download it again.")
             yield file
     except av.FFmpegError as error:
-        raise MediaError(
-            f"{path} is damaged or is not a video ({error.strerror}). Copy or download it again."
-        ) from None
+        cause = f"{path} is damaged or is not a video ({error.strerror})"
+        raise MediaError(f"{cause}. Copy or download it again.") from None
 
 
 def picture_stream(container: InputContainer) -> av.VideoStream | None:
