@@ -4,12 +4,13 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from egocache.api.opening import Location, cache_path
+from egocache.pipeline.backbones.weights import MODELS, WeightsUnavailable
 from egocache.support.errors import EgocacheError, NotExtractedError
 from egocache.support.registry import describe_error, name_of
 from egocache.support.terminal import log, table
@@ -26,14 +27,10 @@ class Check:
 class Checkup:
     checks: list[Check]
     failed: int
-    not_checked: int
 
     def describe(self) -> str:
-        return (
-            f"{table(('Check', 'Result', 'Details'), ((c.name, c.result, c.details) for c in self.checks))}\n"
-            f"{self.failed} failed, and {self.not_checked} could not be checked. Times are for one short synthetic "
-            "clip; `egocache extract --dry-run` times your own data."
-        )
+        rows = table(("Check", "Result", "Details"), map(astuple, self.checks))
+        return f"{rows}\n{self.failed} failed. Times are for a synthetic clip; `extract --dry-run` times your data."
 
 
 def doctor(
@@ -50,14 +47,12 @@ def doctor(
     """
     from egocache.api.trial import Trial, device_in_words, file_system  # imports torch
     from egocache.heads.head import HEADS
-    from egocache.pipeline.backbones.weights import MODELS
     from egocache.pipeline.extraction.graph import STAGES
 
     names = [only] if isinstance(only, str) else list(only)
     heads = [name for name in names if HEADS.offers(name)] if names else HEADS.names()
-    # Evaluation noise is the same network again, many times over. A wrong name is refused here, before any work.
-    stages = [name for name in names if name not in heads and STAGES.find(name)]
-    stages = stages if names else [name for name in STAGES.names() if STAGES.find(name).role != "evaluation noise"]
+    usual = [name for name in STAGES.names() if STAGES.find(name).role != "evaluation noise"]  # the same network again
+    stages = [name for name in names if name not in heads and STAGES.find(name)] if names else usual
     checks = [_check("device", partial(device_in_words, device))]
     checks.append(_check("cache", partial(file_system, cache_path(cache))))
     if checks[0].result == "ok":
@@ -71,13 +66,10 @@ def doctor(
         found = model.find()
         details = str(found) if found else f"Not on this machine. It comes from {model.source}."
         checks.append(Check(f"weights of {model.name}", "ok" if found else "not checked", details))
-    results = [check.result for check in checks]
-    return Checkup(checks, results.count("failed"), results.count("not checked"))
+    return Checkup(checks, failed=sum(check.result == "failed" for check in checks))
 
 
 def _check(name: str, attempt: Callable[[], str], download: bool = False) -> Check:
-    from egocache.pipeline.backbones.weights import WeightsUnavailable
-
     log.info("Checking %s", name)
     level, downloads = log.level, os.environ.get("EGOCACHE_DOWNLOADS", "")
     log.setLevel(logging.ERROR)  # remarks about a clip and runs that the user never sees would only confuse

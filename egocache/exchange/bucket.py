@@ -93,8 +93,9 @@ class Bucket(Folder):
         return all(self._sizes.get(f"{group}/{name}") == size for name, (size, _) in files.items())
 
     def download(self, name: str, target: Path) -> None:
+        response = self._objects.get(name)
         with target.open("wb") as file:
-            file.writelines(self._objects.get(name).stream())
+            file.writelines(response.stream())
 
     def add(self, group: str, copy: Path) -> None:
         for path in [*copy.glob("*/*"), copy / METADATA]:
@@ -104,8 +105,7 @@ class Bucket(Folder):
         """Upload the catalog and recipes, and then the root, unless someone has changed that since it was read."""
         if not self.is_sound(catalog := f"catalogs/{self.store.state().catalog}"):
             self.add(catalog, self.store.root / catalog)
-        for folder in self.store.boxes, self.store.catalogs:
-            self.store.ensure_group(folder)
+        self.store.ensure_group(self.store.boxes)
         for path in [self.store.boxes / METADATA, self.store.catalogs / METADATA, *self.store.features.rglob(METADATA)]:
             if (name := str(path.relative_to(self.store.root))) not in self._sizes:
                 self._objects.put(name, path)

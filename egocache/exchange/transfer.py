@@ -8,6 +8,7 @@ import shutil
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,7 +37,6 @@ class TransferReport:
     destination: str
     copied: int
     reused: int
-    absent: int  # that the source has not extracted
     size_bytes: int
     recipes: list[str]
     not_current: list[str]  # current at the source, while the destination keeps another recipe of the stage
@@ -46,8 +46,6 @@ class TransferReport:
             f"Copied {self.copied:,} entries ({decimal(self.size_bytes)}) from {self.source} to {self.destination}, "
             f"which had {self.reused:,} already. Recipes: {', '.join(self.recipes) or 'none'}."
         )
-        if self.absent:
-            text += f"\n{self.absent:,} entries of these recipes have not been extracted at the source."
         if self.not_current:
             text += f"\nThe destination keeps its own current recipes. --replace switches to {some(self.not_current)}."
         return text
@@ -79,10 +77,8 @@ class Folder:
             if not _GROUP_FILE.fullmatch(f"{group}/{name}"):
                 raise DamagedError(f"it has a name that egocache never writes: {name!r}")
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            try:
+            with suppress(FileNotFoundError):  # the check at the end names it
                 self.download(f"{group}/{name}", target / name)
-            except FileNotFoundError:
-                raise DamagedError(f"{self.name}/{group}/{name} is missing") from None
 
         fetch_file(METADATA)
         for name in read_attributes(target).get("files", ()):
@@ -118,9 +114,8 @@ def transfer(
     recipes = in_order(map(reader.recipe, stages) if stages else every_recipe)
     facets = [catalog.clips[clip_id].facets for clip_id in clips_in(catalog, splits)]
     entries = {f"features/{r.stage}/{r.key}/{r.entry_key(each)}" for r in recipes for each in facets}
-    extracted = sorted(filter(source.exists, entries))
     boxes = {clip.annotations[kind] for clip in catalog.clips.values() for kind in ("faces", "bodies")} - {""}
-    groups = extracted + [f"boxes/{digest}" for digest in boxes]
+    groups = sorted(filter(source.exists, entries)) + [f"boxes/{digest}" for digest in boxes]
     if not all(_GROUP_FILE.fullmatch(f"{group}/{METADATA}") for group in [*entries, *groups]):
         raise DamagedError(f"The catalog or a recipe of {source.name} has a name that cannot be a folder of a cache.")
     # Of several recipes of a stage, readers are to get the source's current one.
@@ -144,7 +139,6 @@ def transfer(
         destination=destination.name,
         copied=len(sizes),
         reused=len(groups) - len(sizes),
-        absent=len(entries) - len(extracted),
         size_bytes=sum(sizes),
         recipes=[recipe.name for recipe in recipes],
         not_current=[r.name for r in recipes if keys[r.stage] == r.key != latest.current[r.stage]],

@@ -25,7 +25,6 @@ _POLL_S = 0.2
 _TIMEOUT_S = 5  # to connect, or to fetch a result
 _MOST_GPUS_LOST_TO_AN_ITEM = 2
 _RUN_AGAIN = "Finished work is kept, so run the same command again."
-_IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"  # the command stops its workers
 _one_at_a_time = threading.Lock()  # a worker's threads share its cores, its models and torch's random state
 
 
@@ -163,7 +162,7 @@ def local_client(workers: int) -> Iterator["Client"]:
             worker_dashboard_address=f"{_LOOPBACK}:0",
             memory_limit=0,  # Dask cannot spill a model, and would only pause or kill the worker
             silence_logs=logging.CRITICAL,
-            preload=[_IGNORE_CTRL_C],
+            preload=["import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"],  # on Ctrl-C, we stop them
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):

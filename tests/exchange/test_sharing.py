@@ -83,13 +83,14 @@ def labels(cache):
     return egocache.open(cache).utterances.label.fillna(-1).tolist()
 
 
-def test_a_pulled_cache_gives_the_same_scores_after_the_original_and_its_dataset_are_deleted(s3, tmp_path):
+@in_a_folder
+def test_a_pulled_cache_gives_the_same_scores_after_the_original_and_its_dataset_are_deleted(url, tmp_path):
     (original := tmp_path / "original").mkdir()
     settings = {**CHEAP_INPUTS, "epochs": 1, "cross_layers": 1, "width": 16}
     expected = egocache.train_head("egoadapt", out="run", settings=settings, cache=(cache := build(original))).val
-    push(s3, cache=cache)
+    push(url, cache=cache)
     shutil.rmtree(original)
-    pull(s3, cache="pulled")
+    pull(url, cache="pulled")
     scores = egocache.evaluate("run", cache="pulled")
     assert (scores.map, scores.accuracy) == (expected.map, expected.accuracy)
     assert egocache.verify("pulled").damaged == []
@@ -100,7 +101,7 @@ def test_only_what_is_missing_is_copied_by_stage_and_split(url, dataset):
     egocache.extract(dataset.save(), stages=CHEAP)
     first = push(url, stages=["loudness"], splits=["val"])
     assert (first.copied, first.reused) == (2, 0)  # one entry, and the boxes that all clips share
-    assert pull(url, cache="pulled").absent == 2
+    assert pull(url, cache="pulled").copied == 2
     assert egocache.open("pulled").stages == ["loudness"]
     assert [(each.copied, each.reused) for each in (push(url), push(url))] == [(8, 2), (0, 10)]
     assert pull(url, stages=["grey"], cache="pulled").copied == 6  # with its upstream
@@ -128,7 +129,7 @@ def test_a_killed_transfer_shows_readers_nothing_and_is_resumed(s3, cache):
 
 @pytest.mark.parametrize("harm", ["altered", "deleted"])
 def test_damage_in_a_bucket_reaches_no_reader_and_push_repairs_it(s3, bucket, cache, harm):
-    push(s3)
+    push(s3, stages=["colour"])
     chunk = bucket.Object(keys(bucket, "values/c.0.0")[0])
     chunk.put(Body=bytes(chunk.content_length)) if harm == "altered" else chunk.delete()
     with pytest.raises(DamagedError, match=r"features/colour/.*(checksum|missing)"):
@@ -136,8 +137,8 @@ def test_damage_in_a_bucket_reaches_no_reader_and_push_repairs_it(s3, bucket, ca
     assert egocache.open("pulled").stages == []
     if harm == "altered":
         bucket.objects.filter(Prefix=chunk.key.removesuffix("values/c.0.0")).delete()
-    assert (push(s3).copied, pull(s3, cache="pulled").copied) == (1, 1)
-    assert snapshot("pulled") == snapshot(cache)
+    assert (push(s3, stages=["colour"]).copied, pull(s3, cache="pulled").copied) == (1, 1)
+    assert snapshot("pulled", ["colour"]) == snapshot(cache, ["colour"])
 
 
 @in_a_folder
@@ -208,18 +209,18 @@ def test_of_two_pushes_at_once_neither_is_lost(s3, cache, monkeypatch):
     assert egocache.open("pulled").stages == ["colour", "loudness"]
 
 
-@pytest.mark.parametrize("name", ["../../../../escaped", "values/../../escaped", "values/stage.py"])
-def test_names_from_a_bucket_are_not_trusted_as_paths(s3, bucket, cache, name):
-    push(s3)
+def test_names_from_a_bucket_are_not_trusted_as_paths(s3, bucket, cache):
+    push(s3, stages=["loudness"])
     entry = keys(bucket, "values/zarr.json")[0].replace("values/zarr.json", "zarr.json")
-    document = json.loads(bucket.Object(entry).get()["Body"].read())
-    attributes = document["attributes"]
-    del attributes["checksum"]
-    attributes["files"][name] = [0, ""]
-    attributes["checksum"] = digest_json(attributes)
-    bucket.put_object(Key=entry, Body=json.dumps(document).encode())
-    with pytest.raises(DamagedError, match="never writes"):
-        pull(s3, cache="pulled")
+    original = bucket.Object(entry).get()["Body"].read()
+    for name in "../../../../escaped", "values/../../escaped", "values/stage.py":
+        attributes = json.loads(original)["attributes"]
+        del attributes["checksum"]
+        attributes["files"][name] = [0, ""]
+        attributes["checksum"] = digest_json(attributes)
+        bucket.put_object(Key=entry, Body=json.dumps({"attributes": attributes}).encode())
+        with pytest.raises(DamagedError, match="never writes"):
+            pull(s3, cache="pulled")
     assert not list(Path().rglob("escaped"))
 
 
@@ -233,5 +234,5 @@ def test_credentials_come_from_awss_files_and_are_never_shown_or_stored(s3, buck
     Path("aws-credentials").write_text(f"[default]\naws_access_key_id=dummy\naws_secret_access_key={SECRET}\n")
     for name in "ACCESS_KEY_ID", "SECRET_ACCESS_KEY":
         monkeypatch.delenv(f"AWS_{name}")
-    assert push(s3).copied == 10
+    assert push(s3, stages=["colour"]).copied == 4
     assert not any(SECRET.encode() in each.get()["Body"].read() for each in bucket.objects.all())

@@ -43,10 +43,8 @@ class ImportReport:
     undo: str | None  # the command that gives readers the stage's previous recipe again
 
     def describe(self) -> str:
-        lines = [
-            f"{self.recipe}, from {self.origin}: imported {self.imported:,}, reused {self.reused:,}, "
-            f"failed {self.failed:,} clips."
-        ]
+        counts = f"imported {self.imported:,}, reused {self.reused:,}, failed {self.failed:,}"
+        lines = [f"{self.recipe}, from {self.origin}: {counts} clips."]
         notes = {
             "Failed": [f"clip {clip} ({cause})" for clip, cause in self.failures.items()],
             "Clips that are not in the file, and so not ready": self.absent,

@@ -58,8 +58,8 @@ def _open_npy(path: Path) -> Array:
 def hdf5_arrays(file: h5py.File) -> dict[str, Opener]:
     """A slash in an id makes groups, so an array's name is its whole path."""
     names: list[str] = []
-    file.visititems(lambda name, node: names.append(name) if isinstance(node, h5py.Dataset) else None)
-    return {name: partial(open_dataset, file, name) for name in names}
+    file.visit(names.append)
+    return {name: partial(open_dataset, file, name) for name in names if isinstance(file[name], h5py.Dataset)}
 
 
 def open_dataset(group: h5py.Group, name: str) -> h5py.Dataset:

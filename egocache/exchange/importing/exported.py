@@ -55,13 +55,13 @@ class Exported:
         )
 
     def _read_index(self, file: h5py.File, group: h5py.Group, recipe: Recipe) -> None:
-        layout = {name: (column.dtype, column.shape) for name, column in step_columns(recipe).items()}
+        layout = step_columns(recipe)
         if "values" not in layout or not all(name.isidentifier() for name in layout):  # they become folders
             raise ValueError(f"its columns are named {list(layout)}")
         self._arrays = {name: open_dataset(group, f"steps/{name}") for name in layout}
         step_count = len(self._arrays["time"])
-        for name, (dtype, shape) in layout.items():
-            array = self._arrays[name]
+        for name, column in layout.items():
+            array, dtype, shape = self._arrays[name], column.dtype, column.shape
             has_type = array.dtype == (object if dtype == TEXT else dtype) and array.dtype.kind in "biufO"
             if not has_type or array.shape != (step_count, *shape) or math.prod(shape) > MAX_STEP_VALUES:
                 raise ValueError(f"'{name}' is {array.dtype} {list(array.shape)}")
