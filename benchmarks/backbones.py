@@ -35,10 +35,10 @@ from simulation.peer import HAS_PEER, Stock, openvino_time, stock_clip, stock_po
 from skimage.data import astronaut
 
 from egocache.pipeline.backbones.image_model import ImageModel
-from egocache.pipeline.backbones.magface import FaceEmbedder, IResNet
+from egocache.pipeline.backbones.magface import IResNet, load_face_model
 from egocache.pipeline.backbones.roberta.dialogue import ContextTokenizer, DialogueTurn, Role
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
-from egocache.pipeline.backbones.sixdrepnet import PoseRegressor
+from egocache.pipeline.backbones.sixdrepnet import load_pose_model
 from egocache.pipeline.backbones.weights import hub_file
 from egocache.pipeline.builtin.body import Body
 from egocache.pipeline.builtin.clip import ClipLips
@@ -92,7 +92,7 @@ def sixdrepnet(scratch: Path, count: int) -> Case:
         in_batches_of(SixDRepNetPose, crops(count, 224)),
         stock_pose(weights),
         normalised(*IMAGENET),
-        lambda runtime, **_: PoseRegressor(weights, runtime),
+        lambda runtime, **_: load_pose_model(weights, runtime),
         stock_rows=lambda rotations: rotations[:, :, 0],  # the direction of the first three outputs
     )
 
@@ -153,7 +153,7 @@ def magface(scratch: Path, count: int) -> Case:
         in_batches_of(MagFace, crops(count // 2, 112)),
         Stock(network),
         lambda batch: normalised(0, 1)(batch[..., ::-1]),
-        lambda runtime, **_: FaceEmbedder(scratch / "magface.pth", runtime),
+        lambda runtime, **_: load_face_model(scratch / "magface.pth", runtime),
     )
 
 

@@ -20,7 +20,7 @@ from torch import nn
 from egocache.cache_schema.clip import Media
 from egocache.pipeline.backbones import kernels
 from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings
-from egocache.pipeline.backbones.int8 import CALIBRATIONS
+from egocache.pipeline.backbones.kernels import CALIBRATIONS
 from egocache.pipeline.backbones.roberta.dialogue import ContextTokenizer, DialogueTurn, Role
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.builtin.roberta import Roberta

@@ -4,9 +4,8 @@ import json
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-import numpy as np
 from pydantic import Field
 from safetensors import safe_open
 
@@ -19,25 +18,19 @@ if TYPE_CHECKING:
     from egocache.pipeline.backbones.image import ImageEncoder
     from egocache.pipeline.backbones.runtime import Runtime
 
-Library = Literal["open_clip", "timm", "transformers"]
+Library = Annotated[Literal["open_clip", "timm", "transformers"], Field(description="The last is recognised by itself")]
 
 # The configuration counts too: the same weights give other features with another activation or normalisation.
 _FILES = {
     "open_clip": {"config": "open_clip_config.json", "weights": "open_clip_model.safetensors"},
     "timm": {"config": "config.json", "weights": "model.safetensors"},
-    "transformers": {
-        "preprocessor": "preprocessor_config.json",
-        "config": "config.json",
-        "weights": "model.safetensors",
-    },
 }
+_FILES["transformers"] = {"preprocessor": "preprocessor_config.json", **_FILES["timm"]}
 
 
 class ImageSettings(Settings):
     model: str = Field(CLIP_VIT_B32.repository, description="A Hub name or a local folder")
-    library: Library = Field(
-        "open_clip", description="open_clip or timm. A model of transformers is recognised by itself"
-    )
+    library: Library = "open_clip"
     precision: FastPrecision = "fast"
 
 
@@ -87,15 +80,24 @@ class ImageModel:
                 return file.get_slice(classifier).get_shape()[1] if has_classifier else config["num_features"]
 
     def load(self, runtime: "Runtime") -> "ImageEncoder":
-        from egocache.pipeline.backbones.image import ImageEncoder
+        from egocache.pipeline.backbones.image import LOADERS
 
         with self._reading():
-            encoder = ImageEncoder(self.library, self.files, runtime, self.precision)
-            if (shape := encoder(np.zeros((1, *encoder.size_px[::-1], 3), np.uint8)).shape) != (1, self.width):
-                raise ValueError(f"it gives {shape[1:]} features, and its configuration says {self.width}")
-        return encoder
+            return LOADERS[self.library](self.files, runtime, self.precision)
 
     def _reading(self) -> AbstractContextManager[None]:
-        fault = f"is not an image model that {self.library} can load"
         advice = f"Name one that was saved by {self.library}, or set the stage's library."
-        return loading(self.files["config"].parent, fault, advice)
+        return loading(self.files["config"].parent, f"is not an image model that {self.library} can load", advice)
+
+
+class WithImageModel:
+    """Finds and loads the model of a stage that has `ImageSettings`. List it before the stage's base class."""
+
+    settings: Any
+    file_settings: ClassVar[tuple[str, ...]] = ("model",)
+
+    def files(self) -> dict[str, Path]:
+        return ImageModel.of(self.settings).files
+
+    def load(self, runtime: "Runtime") -> None:
+        self._encoder = ImageModel.of(self.settings).load(runtime)

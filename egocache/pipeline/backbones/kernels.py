@@ -1,18 +1,24 @@
-"""Transformer layers for inference, in the forms that are fastest on a CPU with AVX-512.
+"""Transformer layers for inference, in the forms that are fastest on an x86 CPU. Elsewhere they are torch's own."""
 
-Anywhere else, a GPU included, their linear layers and attention are torch's own.
-"""
-
+from contextlib import suppress
 from functools import cache
 from itertools import product
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors.torch import load_file
+from scipy.linalg import hadamard
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-Module = TypeVar("Module", bound=nn.Module)
+from egocache.pipeline.backbones.runtime import Runtime
+from egocache.support.digests import remembered_digest
 
+# Made by scripts/calibrate_int8.py: for each layer to be rounded, its inputs' mean and spread, as [2, inputs].
+CALIBRATIONS = Path(__file__).with_name("calibrations")
+_GROUP = 32
+_LARGEST_INPUT = 126  # not 127, which a division in bfloat16 could round up to 128
 _CACHED_LOGITS = 1 << 21  # this many stay in a CPU's cache between the two products
 
 
@@ -64,7 +70,7 @@ def _has_fast_onednn() -> bool:
         return False
 
 
-def pack_linears(model: Module) -> Module:
+def pack_linears(model: nn.Module) -> Any:
     """Speed up a prepared model that only calls its linear layers, and never reads their weights."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, nn.Linear) and layer.weight.is_cpu and _has_fast_onednn():
@@ -95,3 +101,72 @@ def _attend_in_products(query: Tensor, key: Tensor, value: Tensor, bias: Tensor 
         logits = query[part] @ key[part].mT
         attended[part] = (logits if bias is None else logits.add_(bias[rows, None])).softmax(-1) @ value[part]
     return attended
+
+
+class Int8Linear(nn.Module):
+    """A linear layer in 8-bit integers, which a CPU multiplies at twice the rate of its fastest floats.
+
+    Plain rounding would drown the small differences between one frame's lips and the next. So each input channel is
+    centred and scaled by fixed statistics, as in SmoothQuant (Xiao et al., 2023). Groups of channels are then mixed by
+    a Hadamard matrix, which spreads outliers, as in QuaRot (Ashkboos et al., 2024). Each token is rounded on its own
+    scale, so a feature does not depend on its batch.
+    """
+
+    def __init__(self, linear: nn.Linear, calibration: Tensor, largest_weight: int) -> None:
+        super().__init__()
+        weight, dtype, (mean, spread) = linear.weight.float(), linear.weight.dtype, calibration.float()
+        gain = (weight.square().mean(dim=0).sqrt() / spread).sqrt()
+        self._gain, self._shift = gain.to(dtype), (-mean * gain).to(dtype)
+        self._hadamard = torch.tensor(hadamard(_GROUP), dtype=dtype)
+        # The weights and the bias undo what is done to the inputs.
+        weight = weight / self._gain
+        self._bias = (linear.bias - weight @ self._shift.float()).to(dtype)
+        weight = _mix(weight, self._hadamard.float() / _GROUP)
+        self._weight_step = weight.abs().amax(dim=1) / largest_weight
+        codes = weight.div_(self._weight_step[:, None]).round_().to(torch.int8)
+        self._packed = torch.ops.onednn.qlinear_prepack(codes, None)
+        self._zero_points = torch.zeros(len(codes), dtype=torch.int64)
+        self._offset = -128 * codes.sum(dim=1) * self._weight_step  # inputs are made unsigned by adding 128
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        mixed = _mix(torch.addcmul(self._shift, inputs.to(self._gain.dtype), self._gain), self._hadamard)
+        step = mixed.abs().amax(dim=-1, keepdim=True).clamp_(min=1e-12) / _LARGEST_INPUT
+        codes = mixed.div_(step).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)
+        weight = self._packed, self._weight_step, self._zero_points, self._offset
+        products = torch.ops.onednn.qlinear_pointwise(codes, 1.0, 0, *weight, 1.0, 0, step.dtype, "none", [], "")
+        return torch.addcmul(self._bias, products, step, out=products)
+
+
+def speed_up_linears(model: nn.Module, weights: Path, precision: str, runtime: Runtime) -> None:
+    """Pack a prepared model's linear layers, in int8 if `precision` asks for it and `weights` have a calibration."""
+    may_round = runtime.allows_int8 and runtime.device.type == "cpu" and precision in ("fast", "int8")
+    if may_round and _largest_weight(runtime.dtype) >= (127 if precision == "fast" else 64):
+        for path in CALIBRATIONS.glob(f"*-{remembered_digest(weights)}.safetensors"):
+            calibration = load_file(path)
+            for name, layer in list(model.named_modules()):
+                if isinstance(layer, nn.Linear) and name in calibration:
+                    model.set_submodule(name, Int8Linear(layer, calibration[name], _largest_weight(runtime.dtype)))
+                    runtime.uses_int8 = True
+    pack_linears(model)
+
+
+def _mix(values: Tensor, matrix: Tensor) -> Tensor:
+    return (values.reshape(-1, _GROUP) @ matrix).view(values.shape)
+
+
+@cache
+def _largest_weight(dtype: torch.dtype) -> int:
+    """The largest weight with which `Int8Linear` is right on this CPU, or 0 if it does not work at all.
+
+    It is 127 with VNNI. Without VNNI, the sum of two products saturates at 16 bits, so it is 64.
+    """
+    # After mixing, every weight and every input is as large as it can be.
+    spikes = (torch.arange(64) % _GROUP == 0).to(dtype)
+    linear = linear_with(spikes.clamp(min=1e-3).repeat(64, 1), torch.ones(64, dtype=dtype)).requires_grad_(False)
+    # The operators are not public, and may change. On other CPUs than these they are slower than floats.
+    for largest in (127, 64) if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else ():
+        with suppress(Exception), Runtime(torch.device("cpu"), dtype).inference():
+            layer = Int8Linear(linear, torch.stack([torch.zeros(64), linear.weight[0].float()]), largest)
+            if (layer(spikes.float().repeat(2, 32, 1)) - 3).abs().max() < 0.1:
+                return largest
+    return 0

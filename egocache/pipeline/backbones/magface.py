@@ -1,24 +1,21 @@
 """MagFace (Meng et al., 2021): iResNet-18, 50 and 100, and its authors' checkpoints."""
 
-from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from egocache.pipeline.backbones.image import ImageEncoder
 from egocache.pipeline.backbones.model_config import loading
-from egocache.pipeline.backbones.runtime import Runtime, to_numpy
-from egocache.support.arrays import Array
+from egocache.pipeline.backbones.runtime import Runtime
 
 BLOCKS = {18: (2, 2, 2, 2), 50: (3, 4, 14, 3), 100: (3, 13, 30, 3)}
 
 _BATCH_NORM_EPS = 2e-5  # InsightFace's network has the same tensors, and 1e-5
 _PREFIXES = "features.module.", "module.features."  # the authors' two trainers wrap the network differently
-
-
-def _norm(channels: int) -> nn.BatchNorm2d:
-    return nn.BatchNorm2d(channels, eps=_BATCH_NORM_EPS)
+_norm = partial(nn.BatchNorm2d, eps=_BATCH_NORM_EPS)
 
 
 def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
@@ -71,7 +68,9 @@ def read_checkpoint(path: Path) -> IResNet:
     """Load a checkpoint of any depth. Every tensor must fit, and no pickled code runs."""
     fault = "is not a MagFace checkpoint of plain tensors for iResNet-18, 50 or 100"
     with loading(path, fault, "Name a file as its authors released it."):
-        tensors = _backbone(torch.load(path, map_location="cpu", weights_only=True)["state_dict"])
+        stored = torch.load(path, map_location="cpu", weights_only=True)["state_dict"]
+        # This leaves out the identity classifier. A prefix is cut only once, as `features` also names a layer.
+        tensors = {k.removeprefix(prefix): stored[k] for prefix in _PREFIXES for k in stored if k.startswith(prefix)}
         block_count = sum(name.endswith(".conv2.weight") for name in tensors)
         with torch.device("meta"):
             model = IResNet(min(BLOCKS, key=lambda depth: abs(sum(BLOCKS[depth]) - block_count)))
@@ -79,34 +78,14 @@ def read_checkpoint(path: Path) -> IResNet:
     return model.float()
 
 
-def _backbone(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors without the identity classifier. A prefix is cut only once: `features` also names a layer."""
-    return {
-        name.removeprefix(prefix): tensor
-        for prefix in _PREFIXES
-        for name, tensor in stored.items()
-        if name.startswith(prefix)
-    }
-
-
-def _fold_norms(model: IResNet) -> IResNet:
-    """Merge each batch norm into the convolution before it, which saves a pass over the features."""
-    model.eval()
-    blocks = [block for block in model.modules() if isinstance(block, _Block)]
-    pairs = [(block, *names) for block in blocks for names in (("conv1", "bn2"), ("conv2", "bn3"))]
-    for owner, convolution, norm in [(model, "conv1", "bn1"), *pairs]:
-        setattr(owner, convolution, fuse_conv_bn_eval(getattr(owner, convolution), getattr(owner, norm)))
-        setattr(owner, norm, nn.Identity())
-    return model
-
-
-class FaceEmbedder:
-    def __init__(self, weights: Path, runtime: Runtime) -> None:
-        self._model = runtime.prepare(_fold_norms(read_checkpoint(weights)).to(memory_format=torch.channels_last))
-        self._runtime = runtime
-
-    def __call__(self, crops: Array) -> Array:
-        """Aligned RGB bytes [n, 112, 112, 3] to embeddings [n, 512], whose length is the face's quality."""
-        images = self._runtime.images(crops[..., ::-1].copy(), mean=(0.0,), std=(1.0,))
-        with self._runtime.inference():
-            return to_numpy(self._model(images))
+def load_face_model(weights: Path, runtime: Runtime) -> ImageEncoder:
+    """It takes aligned faces, and gives embeddings [n, 512] whose length is the face's quality."""
+    model = read_checkpoint(weights).eval()
+    model.conv1.weight.data = model.conv1.weight.flip(1)  # so that it takes RGB
+    # Merging each batch norm into the convolution before it saves a pass over the features.
+    for block in [block for block in model.modules() if isinstance(block, _Block)]:
+        for convolution, norm in ("conv1", "bn2"), ("conv2", "bn3"):
+            setattr(block, convolution, fuse_conv_bn_eval(getattr(block, convolution), getattr(block, norm)))
+            setattr(block, norm, nn.Identity())
+    inputs = {"size": 112, "interpolation": "bilinear", "mean": [0], "std": [1]}
+    return ImageEncoder(model.to(memory_format=torch.channels_last), runtime, inputs)

@@ -1,4 +1,4 @@
-"""Settings that several backbones share, and the reading of a model's files. None of it imports torch."""
+"""Settings that several backbones share, and the reading of a model's files. It is cheap to import."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -54,3 +54,36 @@ def read_config(model: str, model_types: Collection[str], sizes: Collection[str]
 def check_layer(layer: int, layer_count: int, model: str) -> None:
     if layer != -1 and not 1 <= layer <= layer_count:
         raise InputError(f"'{model}' has no layer {layer}. Choose from 1 to {layer_count}, or -1 for the last.")
+
+
+def load_pretrained(model_class: Any, weights: Path, used: str | tuple[str, ...] = "", **options: object) -> Any:
+    """Load a transformers model in float32. A missing tensor is an error, where transformers would make it random.
+
+    Only tensors whose names begin with `used` must be in the file, and a pooler's need not.
+    """
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it would list the tensors of task heads that we leave out
+    try:
+        with loading(weights.parent):
+            model, report = model_class.from_pretrained(
+                weights.parent,
+                dtype="float32",
+                use_safetensors=weights.suffix == ".safetensors",
+                trust_remote_code=False,
+                use_kernels=False,  # on a GPU it would download code from the Hub and run it
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # refused below, by name
+                **options,
+            )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    unfilled = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+    if names := [name for name in unfilled if name.startswith(used) and not name.startswith("pooler.dense.")]:
+        raise InputError(
+            f"{weights} lacks tensors that fit its config.json, such as {names[0]}. Name a whole model, or download "
+            "it again."
+        )
+    return model

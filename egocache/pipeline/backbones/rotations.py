@@ -30,11 +30,8 @@ def pose_columns(rotation: Array) -> dict[str, Array]:
     """The columns for rotations [n, 3, 3]. Positive is up in pitch, picture-left in yaw, and clockwise in roll."""
     cos_yaw = np.hypot(rotation[:, 0, 0], rotation[:, 1, 0])
     is_locked = cos_yaw < 1e-6  # in full profile, pitch and roll turn about the same axis
-    pitch = np.where(
-        is_locked,
-        np.arctan2(-rotation[:, 1, 2], rotation[:, 1, 1]),
-        np.arctan2(rotation[:, 2, 1], rotation[:, 2, 2]),
-    )
+    locked_pitch = np.arctan2(-rotation[:, 1, 2], rotation[:, 1, 1])
+    pitch = np.where(is_locked, locked_pitch, np.arctan2(rotation[:, 2, 1], rotation[:, 2, 2]))
     yaw = np.arctan2(-rotation[:, 2, 0], cos_yaw)
     roll = np.where(is_locked, 0, np.arctan2(rotation[:, 1, 0], rotation[:, 0, 0]))
     return {"values": np.column_stack([pitch, yaw, roll]), "rotation": rotation}

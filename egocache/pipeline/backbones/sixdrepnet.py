@@ -1,20 +1,15 @@
 """6DRepNet (Hempel et al., 2022): RepVGG-B1g2 in its deployed form, and its authors' checkpoints."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from PIL.Image import Resampling
 from torch import Tensor, nn
 
+from egocache.pipeline.backbones.image import ImageEncoder
 from egocache.pipeline.backbones.model_config import loading
-from egocache.pipeline.backbones.runtime import Runtime, to_numpy
-from egocache.pipeline.faces import Face, crop_all
-from egocache.support.arrays import Array, Floats
+from egocache.pipeline.backbones.runtime import Runtime
 
-_SIZE_PX = 224
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_STD = (0.229, 0.224, 0.225)
+_INPUTS = {"size": 224, "interpolation": "bilinear", "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _BATCH_NORM_EPS = 1e-5
 
 
@@ -84,15 +79,6 @@ def _fuse(tensors: dict[str, Tensor], block: str) -> None:
     tensors[f"{block}.rbr_reparam.weight"], tensors[f"{block}.rbr_reparam.bias"] = weight, bias
 
 
-class PoseRegressor:
-    def __init__(self, weights: Path, runtime: Runtime) -> None:
-        self._model = runtime.prepare(read_checkpoint(weights).to(memory_format=torch.channels_last))
-        self._runtime = runtime
-
-    def crop(self, faces: Sequence[Face], squares: Floats) -> Array:
-        return crop_all(faces, squares, _SIZE_PX, Resampling.BILINEAR)
-
-    def __call__(self, crops: Array) -> Array:
-        """RGB bytes [n, 224, 224, 3] to the 6D form of each head's rotation, [n, 6]."""
-        with self._runtime.inference():
-            return to_numpy(self._model(self._runtime.images(crops, _IMAGENET_MEAN, _IMAGENET_STD)))
+def load_pose_model(weights: Path, runtime: Runtime) -> ImageEncoder:
+    """It gives the 6D form of each head's rotation, [n, 6]."""
+    return ImageEncoder(read_checkpoint(weights).to(memory_format=torch.channels_last), runtime, _INPUTS)

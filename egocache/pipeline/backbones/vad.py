@@ -7,7 +7,6 @@ model also takes one step per call, where this one takes a whole waveform.
 from collections.abc import Callable
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -15,13 +14,12 @@ from torch.nn import functional
 
 from egocache.pipeline.backbones.weights import SILERO_VAD
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform
+from egocache.support.arrays import Array
 
 STEP_SAMPLES = 512
 STEP_S = STEP_SAMPLES / SAMPLE_RATE_HZ
 _CONTEXT_SAMPLES = 64
 _STRIDES = {"conv1": 1, "conv2": 2, "conv3": 2, "conv4": 1}
-
-Probabilities = npt.NDArray[np.float32]
 
 
 class VoiceDetector:
@@ -33,15 +31,15 @@ class VoiceDetector:
         cell = {name: tensor for name, tensor in self._weights.items() if name.startswith("lstm_cell.")}
         self._lstm.load_state_dict({f"{name.removeprefix('lstm_cell.')}_l0": tensor for name, tensor in cell.items()})
 
-    def __call__(self, waveform: Waveform) -> Probabilities:
+    def __call__(self, waveform: Waveform) -> Array:
         """16 kHz mono [samples] to [ceil(samples / 512)]."""
         return self.listener()(waveform) if len(waveform) else np.zeros(0, np.float32)
 
-    def listener(self) -> Callable[[Waveform], Probabilities]:
+    def listener(self) -> Callable[[Waveform], Array]:
         """A function to call on consecutive pieces of a long sound. All but the last must be whole steps long."""
         context, state = torch.zeros(_CONTEXT_SAMPLES), None
 
-        def hear(piece: Waveform) -> Probabilities:
+        def hear(piece: Waveform) -> Array:
             nonlocal context, state
             with torch.inference_mode(), torch.autocast("cpu", enabled=False):
                 padded = functional.pad(torch.tensor(piece, dtype=torch.float32), (0, -len(piece) % STEP_SAMPLES))

@@ -4,22 +4,24 @@ They are sought in the folder that EGOCACHE_WEIGHTS names, then among earlier do
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
 from urllib.parse import urlparse
 
-from egocache.pipeline.backbones.downloads import (
-    Check,
-    DownloadError,
-    download,
-    download_from_hub,
-    download_path,
-    in_hub_cache,
-)
+from platformdirs import user_cache_path
+
 from egocache.support.digests import remembered_digest
 from egocache.support.errors import InputError
+from egocache.support.files import replacing
+from egocache.support.terminal import log
+
+Check = Callable[[Path], object]  # raises InputError if a file is not the one that was wanted
+
+_HUB = "huggingface.co"
+_CONNECT_AND_READ_TIMEOUTS_S = 5, 30
 
 
 class WeightsUnavailable(InputError):
@@ -41,7 +43,7 @@ class HubModel:
 
     @property
     def source(self) -> str:
-        return f"huggingface.co/{self.repository}"
+        return f"{_HUB}/{self.repository}"
 
     def find(self) -> Path | None:
         """The file of weights, if it is on this machine."""
@@ -59,7 +61,7 @@ class Checkpoint:
     name: str
     licence: str
     stage: str  # whose `weights` setting can name the file
-    alternative: str  # how to name a stage that can take its place
+    alternative: str  # the options that name a stage in its place
     source: str  # the page that says how to get it
     filenames: tuple[str, ...]  # the authors' names for it and its variants, the best first
     hub_copy: tuple[str, str] | None = None  # a repository and a file in it
@@ -69,57 +71,32 @@ class Checkpoint:
         """The file, if it is on this machine."""
         places = [folder / filename for folder in _weights_folders() for filename in self.filenames]
         if self.address:
-            places.append(download_path(self.address))
+            places.append(_download_path(self.address))
         found = next((path for path in places if path.is_file()), None)
         return found or (_find(*self.hub_copy) if self.hub_copy else None)
 
     def fetch(self, location: str | None, check: Check) -> Path:
         """The file or address that the user named, or else the published file. `check` vets downloads."""
-        if location and location != self.address:  # stored recipes name the default by its address
-            return self._named(location, check)
-        if found := self.find():
-            return found
-        causes = []
-        if self.hub_copy:
-            try:
-                return self._download_hub_copy(*self.hub_copy, check)
-            except DownloadError as error:
-                causes.append(f"Hugging Face: {error}")
-        if self.address:
-            try:
-                return download(self.address, check)
-            except DownloadError as error:
-                causes.append(f"{urlparse(self.address).hostname}: {error}")
-        cause = "; ".join(causes) or "its authors offer no direct link"
-        raise WeightsUnavailable(f"{self.name}'s weights cannot be downloaded ({cause}). {self._advice}")
-
-    @property
-    def _advice(self) -> str:
-        return (
+        advice = (
             f"Get {self.filenames[0]} through {self.source}, and put it in a folder that EGOCACHE_WEIGHTS names, "
             f"or pass --set {self.stage}.weights=FILE."
         )
-
-    def _named(self, location: str, check: Check) -> Path:
-        advice = f"{self._advice} Or do without it: {self.alternative}."
-        if urlparse(location).scheme in ("http", "https"):
-            try:
-                return download(location, check)
-            except DownloadError as error:
-                raise InputError(f"Could not download {location} ({error}). {advice}") from None
-        if not (path := Path(location).expanduser()).is_file():
-            raise InputError(f"{path} is not a file. {advice}")
-        return path
-
-    @staticmethod
-    def _download_hub_copy(repository: str, filename: str, check: Check) -> Path:
-        path = download_from_hub(repository, filename, "main")
+        if location and location != self.address:  # stored recipes name the default by its address
+            return _named_file(location, check, f"{advice} Or do without it: {self.alternative}.")
+        if found := self.find():
+            return found
+        cause = "its authors offer no direct link"
         try:
-            check(path)
-        except InputError:
-            path.unlink()  # or it would be found next time
-            raise DownloadError("it is not the expected checkpoint") from None
-        return path
+            if self.hub_copy:
+                return _download_from_hub(*self.hub_copy, check)
+        except ConnectionError as error:
+            cause = str(error)
+        try:
+            if self.address:
+                return _download(self.address, check)
+        except ConnectionError as error:
+            cause += f"; {error}"
+        raise WeightsUnavailable(f"{self.name}'s weights cannot be downloaded ({cause}). {advice}")
 
 
 @dataclass(frozen=True)
@@ -211,32 +188,17 @@ MAGFACE = Checkpoint(
     source="https://github.com/IrvingMeng/MagFace",
     filenames=("magface_epoch_00025.pth", "magface_iresnet50_MS1MV2_ddp_fp32.pth", "magface_iresnet18_casia_dp.pth"),
 )
-MTCNN = PackagedModel(
-    name="MTCNN",
-    licence="MIT",
-    package="facenet-pytorch",
-    paths={net: f"facenet_pytorch/data/{net}.pt" for net in ("pnet", "rnet", "onet")},
-)
-SILERO_VAD = PackagedModel(
-    name="Silero VAD",
-    licence="MIT",
-    package="silero-vad",
-    paths={"vad": "silero_vad/data/silero_vad_16k.safetensors"},
-)
+_MTCNN_PATHS = {net: f"facenet_pytorch/data/{net}.pt" for net in ("pnet", "rnet", "onet")}
+MTCNN = PackagedModel("MTCNN", "MIT", "facenet-pytorch", _MTCNN_PATHS)
+SILERO_VAD = PackagedModel("Silero VAD", "MIT", "silero-vad", {"vad": "silero_vad/data/silero_vad_16k.safetensors"})
 MODELS = WHISPER_SMALL, CLIP_VIT_B32, SIXDREPNET, MAGFACE, RESNET_18, ROBERTA_BASE, WAVLM_BASE_PLUS, MTCNN, SILERO_VAD
 
 _PUBLISHED = {model.repository: model for model in MODELS if isinstance(model, HubModel)}
 
 
 def hub_file(model: str, *filenames: str) -> Path:
-    """A file of a local model folder or a Hub repository. Once downloaded, it needs no network.
-
-    With several `filenames`, it is the first that the model has.
-    """
-    found = next(filter(None, (_find(model, filename) for filename in filenames)), None)
-    if not found and (folder := _model_folder(model)):
-        raise InputError(f"{folder} has no {' or '.join(filenames)}. Name a folder that holds the whole model.")
-    path = found or _download_any(model, filenames)
+    """A file of a local model folder or a Hub repository. With several `filenames`, it is the first that exists."""
+    path = next(filter(None, (_find(model, name) for name in filenames)), None) or _download_any(model, filenames)
     if model in _PUBLISHED and not _PUBLISHED[model].matches(path):
         raise InputError(
             f"{path} is not the file of {model} that egocache knows. Delete it and download it again, or use it as "
@@ -263,26 +225,43 @@ def _model_folder(model: str) -> Path | None:
 
 
 def _find(model: str, filename: str) -> Path | None:
+    """A model's file, if it is on this machine."""
+    from huggingface_hub import try_to_load_from_cache
+
     if folder := _model_folder(model):
         return folder / filename if (folder / filename).is_file() else None
-    latest = in_hub_cache(model, filename, "main")
-    if not (published := _PUBLISHED.get(model)):
-        return latest
-    # Another revision will do if its files are the same. Loaders read the configuration from beside the weights.
-    needed = [filename, *list(published.digests)[:2]]
-    if latest and all(published.matches(latest.with_name(name)) for name in needed):
-        return latest
-    return in_hub_cache(model, filename, published.revision)
+    with suppress(ValueError):  # not a repository's name
+        path = try_to_load_from_cache(model, filename)
+        if published := _PUBLISHED.get(model):
+            # Another revision will do if its files are the same. Loaders read the configuration beside the weights.
+            needed = [filename, *list(published.digests)[:2]]
+            if not (isinstance(path, str) and all(published.matches(Path(path).with_name(name)) for name in needed)):
+                path = try_to_load_from_cache(model, filename, revision=published.revision)
+        return Path(path) if isinstance(path, str) else None
+    return None
+
+
+def _named_file(location: str, check: Check, advice: str) -> Path:
+    """The file or address that a user named."""
+    if urlparse(location).scheme in ("http", "https"):
+        try:
+            return _download(location, check)
+        except ConnectionError as error:
+            raise InputError(f"Could not download {location} ({error}). {advice}") from None
+    if not (path := Path(location).expanduser()).is_file():
+        raise InputError(f"{path} is not a file. {advice}")
+    return path
 
 
 def _download_any(model: str, filenames: tuple[str, ...]) -> Path:
-    published = _PUBLISHED.get(model)
+    if folder := _model_folder(model):
+        raise InputError(f"{folder} has no {' or '.join(filenames)}. Name a folder that holds the whole model.")
     for filename in filenames:
         try:
-            return download_from_hub(model, filename, published.revision if published else "main")
-        except DownloadError as error:
+            return _download_from_hub(model, filename)
+        except ConnectionError as error:
             cause = str(error)
-    if published:
+    if published := _PUBLISHED.get(model):
         raise WeightsUnavailable(
             f"{published.name} cannot be downloaded ({cause}). Check the network, or run `hf download {model} "
             f"{' '.join(published.digests)} --revision {published.revision} --local-dir DIR/{model}` on another "
@@ -292,3 +271,56 @@ def _download_any(model: str, filenames: tuple[str, ...]) -> Path:
         f"'{model}' is not a folder, and {filenames[0]} could not be fetched from the Hugging Face Hub under "
         f"that name ({cause}). Check the name and the network, or name a local folder."
     )
+
+
+def _download_from_hub(repository: str, filename: str, check: Check = Path.stat) -> Path:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    revision = _PUBLISHED[repository].revision if repository in _PUBLISHED else "main"
+    with _downloading_from(_HUB):
+        # Without a network this fails at once, where the download itself would retry for half a minute.
+        get_hf_file_metadata(hf_hub_url(repository, filename, revision=revision))
+        path = Path(hf_hub_download(repository, filename, revision=revision))
+        try:
+            check(path)
+        except InputError:
+            path.unlink()  # or it would be found next time
+            raise
+        return path
+
+
+def _download_path(address: str) -> Path:
+    from pooch.utils import unique_file_name
+
+    return user_cache_path("egocache") / "weights" / unique_file_name(address)
+
+
+def _download(address: str, check: Check) -> Path:
+    """Download a file unless that was done before. It is kept only if `check` accepts it."""
+    import pooch
+
+    if not (path := _download_path(address)).is_file():
+        with _downloading_from(urlparse(address).hostname):
+            log.info("Downloading %s", address)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as partial:
+                pooch.HTTPDownloader(timeout=_CONNECT_AND_READ_TIMEOUTS_S)(address, partial, None)
+                check(partial)  # dead links often answer with a web page
+    return path
+
+
+@contextmanager
+def _downloading_from(host: str | None) -> Iterator[None]:
+    """Raises `ConnectionError`, with just the cause, if EGOCACHE_DOWNLOADS forbids the host or the download fails."""
+    given = os.environ.get("EGOCACHE_DOWNLOADS", "")
+    if (allowed := given.strip().lower() or "all") not in ("all", "hub", "none"):
+        raise InputError(f"EGOCACHE_DOWNLOADS is '{given}'. Set it to all, hub or none.")
+    if allowed == "none" or (allowed == "hub" and host != _HUB):
+        raise ConnectionError(f"{host}: EGOCACHE_DOWNLOADS is {allowed}")
+    try:
+        yield
+    except InputError:
+        raise ConnectionError(f"{host}: it is not the expected checkpoint") from None
+    except Exception as error:  # the Hub's client raises from several unrelated families
+        cause = str(error).strip().partition("\n")[0].rstrip(".")[:160]
+        raise ConnectionError(f"{host}: {cause or type(error).__name__}") from None

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -11,18 +10,14 @@ from pydantic import Field
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
-from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings, Library
+from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings, Library, WithImageModel
 from egocache.pipeline.backbones.weights import RESNET_18
 from egocache.pipeline.faces import Face
 from egocache.pipeline.media.video import Picture
 from egocache.pipeline.stage.clip_data import ClipData
-from egocache.pipeline.stage.face import Sightings
-from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
+from egocache.pipeline.stage.face import ParticipantSettings, ParticipantStage, Sightings
 from egocache.support.arrays import Array, Floats
 from egocache.support.markers import Precision
-
-if TYPE_CHECKING:
-    from egocache.pipeline.backbones.runtime import Runtime
 
 # In face heights, as a face's width changes when it turns.
 _BODY_WIDTH = 3.2
@@ -30,21 +25,15 @@ _BODY_HEIGHT = 7.0
 _HAIR_HEIGHT = 0.4
 
 
-class Body(ParticipantStage):
-    file_settings = ("model",)
+class Body(WithImageModel, ParticipantStage):
     reads = ("media", "framing", "spans", "faces", "bodies")
     needs_picture = True
     batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 8, "cuda": 256}  # more would not fit a CPU's cache
 
     class Settings(ImageSettings, ParticipantSettings):
         model: str = Field(RESNET_18.repository, description="A Hub name or a local folder")
-        library: Library = Field(
-            "timm", description="timm or open_clip. A model of transformers is recognised by itself"
-        )
+        library: Library = "timm"
         precision: Precision = "auto"
-
-    def files(self) -> dict[str, Path]:
-        return ImageModel.of(self.settings).files
 
     def columns(self) -> dict[str, Column]:
         return {
@@ -52,9 +41,6 @@ class Body(ParticipantStage):
             "box": Column.of("float32", xywh=4),  # the part in view, as shares of the picture's width and height
             "from_face": Column.of("bool"),
         }
-
-    def load(self, runtime: "Runtime") -> None:
-        self._encoder = ImageModel.of(self.settings).load(runtime)
 
     def sightings(self, clip: ClipData) -> dict[str, Sightings]:
         faces = clip.faces

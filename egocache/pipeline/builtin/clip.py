@@ -1,21 +1,17 @@
 """CLIP ViT-B/32, or another image model, on the speaker's lips: one embedding per frame (EgoAdapt, section 3.2.2)."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
-from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings
+from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings, WithImageModel
 from egocache.pipeline.faces import Face, boxes_of
 from egocache.pipeline.stage import FaceSettings, FaceStage
 from egocache.support.arrays import Array
-
-if TYPE_CHECKING:
-    from egocache.pipeline.backbones.runtime import Runtime
 
 # The crop is sized by the drop from the eyes to the mouth, which speech and turning hardly change.
 _MOUTH_WIDTH_PER_DROP = 0.8
@@ -23,9 +19,8 @@ _DROP_PER_BOX_HEIGHT = 0.38
 _MOUTH_IN_BOX = (0.5, 0.76)
 
 
-class ClipLips(FaceStage):
+class ClipLips(WithImageModel, FaceStage):
     upstream = ("landmarks",)
-    file_settings = ("model",)
     batch_sizes: ClassVar[Mapping[str, int]] = {"cpu": 16, "cuda": 256}
 
     class Settings(ImageSettings, FaceSettings):
@@ -40,15 +35,9 @@ class ClipLips(FaceStage):
     def lip_margin(self) -> float:  # type: ignore[override]
         return self.settings.margin
 
-    def files(self) -> dict[str, Path]:
-        return ImageModel.of(self.settings).files
-
     def columns(self) -> dict[str, Column]:
         width = ImageModel.of(self.settings).width
         return {"values": Column.of("float16", feature=width), "from_box": Column.of("bool")}
-
-    def load(self, runtime: "Runtime") -> None:
-        self._encoder = ImageModel.of(self.settings).load(runtime)
 
     def encode(self, faces: Sequence[Face], upstream: Mapping[str, Steps]) -> dict[str, Array]:
         landmarks = upstream["landmarks"]

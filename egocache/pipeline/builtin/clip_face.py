@@ -10,11 +10,11 @@ from pydantic import Field
 
 from egocache.cache_schema.entry import Steps
 from egocache.cache_schema.recipe import Column
-from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings
+from egocache.pipeline.backbones.image_model import ImageModel, ImageSettings, WithImageModel
 from egocache.pipeline.backbones.weights import MTCNN
 from egocache.pipeline.builtin.landmark_pose import fit_rotation
 from egocache.pipeline.faces import Face, boxes_of, crop_all, squares_around
-from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
+from egocache.pipeline.stage.face import ParticipantSettings, ParticipantStage
 from egocache.support.arrays import Array
 
 if TYPE_CHECKING:
@@ -24,14 +24,12 @@ _INNER_SIDE = 0.6  # of the box: eyes, nose and mouth, with no background to len
 _INNER_PX = 64
 
 
-class ClipFace(ParticipantStage):
-    file_settings = ("model",)
-
+class ClipFace(WithImageModel, ParticipantStage):
     class Settings(ImageSettings, ParticipantSettings):
         margin: float = Field(0.2, ge=0, le=0.5, description="Added on each side of the box")
 
     def files(self) -> dict[str, Path]:
-        return ImageModel.of(self.settings).files | MTCNN.files()
+        return super().files() | MTCNN.files()
 
     def columns(self) -> dict[str, Column]:
         width = ImageModel.of(self.settings).width
@@ -40,7 +38,7 @@ class ClipFace(ParticipantStage):
     def load(self, runtime: "Runtime") -> None:
         from egocache.pipeline.backbones.mtcnn import LandmarkFinder
 
-        self._encoder = ImageModel.of(self.settings).load(runtime)
+        super().load(runtime)
         self._finder = LandmarkFinder(runtime)
 
     def encode(self, faces: Sequence[Face], upstream: Mapping[str, Steps]) -> dict[str, Array]:

@@ -16,7 +16,6 @@ from egocache.support.arrays import Array
 if TYPE_CHECKING:
     from egocache.pipeline.backbones.runtime import Runtime
 
-
 MIN_CONFIDENCE = 0.7
 
 
@@ -24,9 +23,7 @@ class Landmarks(FaceStage):
     role = "landmarks"
 
     class Settings(FaceSettings):
-        min_confidence: float = Field(
-            MIN_CONFIDENCE, ge=0, le=1, description="Points with a lower confidence are masked"
-        )
+        min_confidence: float = Field(MIN_CONFIDENCE, ge=0, le=1, description="Less certain points are masked")
 
     def files(self) -> dict[str, Path]:
         return MTCNN.files()

@@ -13,7 +13,7 @@ from egocache.pipeline.backbones.weights import MAGFACE, MTCNN
 from egocache.pipeline.builtin.landmarks import MIN_CONFIDENCE
 from egocache.pipeline.faces import Face, boxes_of
 from egocache.pipeline.stage import Precision
-from egocache.pipeline.stage.participant import ParticipantSettings, ParticipantStage
+from egocache.pipeline.stage.face import ParticipantSettings, ParticipantStage
 from egocache.support.arrays import Array, Floats
 
 if TYPE_CHECKING:
@@ -35,9 +35,7 @@ class MagFace(ParticipantStage):
 
     class Settings(ParticipantSettings):
         weights: str | None = Field(None, description="A file or an address, in place of the one in EGOCACHE_WEIGHTS")
-        min_confidence: float = Field(
-            MIN_CONFIDENCE, ge=0, le=1, description="A face whose landmarks are less certain is aligned by its box"
-        )
+        min_confidence: float = Field(MIN_CONFIDENCE, ge=0, le=1, description="Below it, a face is aligned by its box")
         precision: Precision = "auto"
 
     def files(self) -> dict[str, Path]:
@@ -51,10 +49,10 @@ class MagFace(ParticipantStage):
         }
 
     def load(self, runtime: "Runtime") -> None:
-        from egocache.pipeline.backbones.magface import FaceEmbedder
+        from egocache.pipeline.backbones.magface import load_face_model
         from egocache.pipeline.backbones.mtcnn import LandmarkFinder
 
-        self._embedder = FaceEmbedder(self.files()["weights"], runtime)
+        self._embedder = load_face_model(self.files()["weights"], runtime)
         self._finder = LandmarkFinder(runtime)
 
     def encode(self, faces: Sequence[Face], upstream: Mapping[str, Steps]) -> dict[str, Array]:

@@ -102,16 +102,14 @@ class Roberta(DerivedStage):
         return {"values": Column.of("float16", feature=self.config["hidden_size"]), "context": Column(TEXT)}
 
     def load(self, runtime: "Runtime") -> None:
-        from egocache.pipeline.backbones.int8 import round_linears
-        from egocache.pipeline.backbones.kernels import pack_linears
+        from egocache.pipeline.backbones.kernels import speed_up_linears
         from egocache.pipeline.backbones.roberta.encoder import RobertaEncoder
 
         files = self.files()
         with_types = self._fine_tuning is not None and self.config["type_vocab_size"] == len(TURN_TYPES)
         self._tokenize = ContextTokenizer(files["tokenizer"], self.settings, with_types)
-        encoder = runtime.prepare(RobertaEncoder(files["weights"], self._tokenize))
-        round_linears(encoder, files["weights"], self.settings.precision, runtime)
-        self.encoder = pack_linears(encoder)
+        self.encoder = runtime.prepare(RobertaEncoder(files["weights"], self._tokenize))
+        speed_up_linears(self.encoder, files["weights"], self.settings.precision, runtime)
         self._runtime = runtime
         self._features: dict[Context, Array] = {}
         self._warn_once = cache(log.warning)
@@ -126,7 +124,8 @@ class Roberta(DerivedStage):
             if span.speaker != clip.wearer
             and (context := self._tokenize(dialogue.turns(span, self.settings.context_s))).text
         }
-        self._encode(set(contexts.values()))
+        new = sorted({*contexts.values()} - self._features.keys(), key=lambda context: (len(context.ids), context))
+        self._runtime.in_batches(len(new), lambda batch: self._encode(new[batch]))
         values = np.zeros((len(spans), self.config["hidden_size"]), np.float32)
         text = np.full(len(spans), "", object)
         for track, context in contexts.items():
@@ -135,16 +134,9 @@ class Roberta(DerivedStage):
         time_s = np.array([span.start_ms / 1000 for span in spans])
         yield Steps(np.arange(len(spans)), time_s, text != "", {"values": values, "context": text})
 
-    def _encode(self, contexts: set[Context]) -> None:
-        from egocache.pipeline.backbones.runtime import to_numpy
-
-        new = sorted(contexts - self._features.keys(), key=lambda context: (len(context.ids), context))
-
-        def encode(batch: slice) -> None:
-            with self._runtime.inference():
-                self._features.update(zip(new[batch], to_numpy(self.encoder(new[batch])), strict=True))
-
-        self._runtime.in_batches(len(new), encode)
+    def _encode(self, contexts: list[Context]) -> None:
+        with self._runtime.inference():
+            self._features.update(zip(contexts, self.encoder(contexts).float().cpu().numpy(), strict=True))
 
     def _check_transcript(self, transcript: Entry) -> None:
         if len(transcript) and not transcript.present_count(transcript.rows_in_order):

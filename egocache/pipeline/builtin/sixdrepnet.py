@@ -43,9 +43,9 @@ class SixDRepNetPose(FaceStage):
         return POSE_COLUMNS
 
     def load(self, runtime: "Runtime") -> None:
-        from egocache.pipeline.backbones.sixdrepnet import PoseRegressor
+        from egocache.pipeline.backbones.sixdrepnet import load_pose_model
 
-        self._regressor = PoseRegressor(self.files()["weights"], runtime)
+        self._regressor = load_pose_model(self.files()["weights"], runtime)
 
     def encode(self, faces: Sequence[Face], upstream: Mapping[str, Steps]) -> dict[str, Array]:
         crops = self._regressor.crop(faces, head_squares(faces, self.settings.margin))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from pydantic import Field, model_validator
 
 from egocache.cache_schema.recipe import Column
-from egocache.pipeline.backbones.model_config import FastPrecision, Layer, check_layer, read_config
+from egocache.pipeline.backbones.model_config import FastPrecision, Layer, check_layer, load_pretrained, read_config
 from egocache.pipeline.backbones.weights import WHISPER_SMALL, hub_file
 from egocache.pipeline.stage import AudioSettings, AudioStage, Speech
 from egocache.support.arrays import Array
@@ -23,10 +23,7 @@ WHISPER = WHISPER_SMALL.repository
 class WhisperBackbone(Settings):
     model: str = Field(WHISPER, description="A Hugging Face name or a local folder")
     padding_stride: Annotated[int, Exact(1)] = Field(
-        5,
-        ge=1,
-        le=50,
-        description="Keep one padding step in this many. 1 is exact, and the default for another model or layer",
+        5, ge=1, le=50, description="Keep one padding step in this many. With another model or layer, the default is 1"
     )
     precision: FastPrecision = "fast"
 
@@ -64,7 +61,6 @@ class Whisper(AudioStage):
     def load(self, runtime: "Runtime") -> None:
         from transformers import WhisperModel
 
-        from egocache.pipeline.backbones.pretrained import load_pretrained
         from egocache.pipeline.backbones.whisper.encoder import WhisperEncoder
 
         settings, weights = self.settings, self.files()["weights"]

@@ -1,8 +1,9 @@
 """`whisper` on speech with noise mixed in, in several variants, for EgoAdapt's PSA (section 3.3)."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import BeforeValidator, Field
@@ -15,9 +16,6 @@ from egocache.pipeline.stage import Speech
 from egocache.support.arrays import Array
 from egocache.support.digests import digest_json
 from egocache.support.settings import as_list
-
-if TYPE_CHECKING:
-    from egocache.pipeline.backbones.runtime import Runtime
 
 Decibels = Annotated[list[Annotated[float, Field(ge=-60, le=60)]], BeforeValidator(as_list)]
 
@@ -55,10 +53,10 @@ class WhisperNoisy(Whisper):
         (width,) = super().columns()["values"].shape
         return {"values": Column.of("float16", variant=variants, feature=width)}
 
-    def load(self, runtime: "Runtime") -> None:
-        super().load(runtime)
+    @cached_property
+    def _recordings(self) -> Any:
         folder = self.files().get("noise")
-        self._recordings = noise.recordings(folder, self.purpose) if folder else None
+        return noise.recordings(folder, self.purpose) if folder else None
 
     def encode(self, speech: Sequence[Speech]) -> list[dict[str, Array]]:
         variants = [

@@ -10,7 +10,7 @@ import torch
 from support import SHARED, cosines, needs_shared, one_clip, only_features
 
 import egocache
-from egocache.pipeline.backbones.int8 import CALIBRATIONS, Int8Linear
+from egocache.pipeline.backbones.kernels import CALIBRATIONS, Int8Linear
 from egocache.pipeline.backbones.weights import CLIP_VIT_B32, ROBERTA_BASE, WHISPER_SMALL
 
 pytestmark = pytest.mark.skipif(
@@ -20,25 +20,25 @@ pytestmark = pytest.mark.skipif(
 CHOICES = """
 import torch
 from safetensors.torch import save_file
-from egocache.pipeline.backbones import int8, kernels
+from egocache.pipeline.backbones import kernels
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.support.digests import digest_file
 
-int8.CALIBRATIONS = type(int8.CALIBRATIONS).cwd()
-(weights := int8.CALIBRATIONS / "weights").write_text("any")
+kernels.CALIBRATIONS = type(kernels.CALIBRATIONS).cwd()
+(weights := kernels.CALIBRATIONS / "weights").write_text("any")
 save_file({"0": torch.ones(2, 32)}, f"own-{digest_file(weights)}.safetensors")
 
 def choice(precision, allows_int8=True):
     runtime = Runtime(torch.device("cpu"), torch.float32, allows_int8=allows_int8)
     model = runtime.prepare(torch.nn.Sequential(torch.nn.Linear(32, 8)))
     expected = model(inputs := torch.randn(4, 32))
-    int8.round_linears(model, weights, precision, runtime)
-    torch.testing.assert_close(kernels.pack_linears(model)(inputs), expected, atol=0.1, rtol=0)
+    kernels.speed_up_linears(model, weights, precision, runtime)
+    torch.testing.assert_close(model(inputs), expected, atol=0.1, rtol=0)
     return runtime.precision
 
 print(choice("fast"), choice("int8"), choice("auto"), choice("int8", allows_int8=False))
 torch.ops.onednn.qlinear_prepack = torch.ops.mkldnn._is_mkldnn_bf16_supported = torch.ops.aten.relu
-int8._largest_weight.cache_clear(), kernels._has_fast_onednn.cache_clear()
+kernels._largest_weight.cache_clear(), kernels._has_fast_onednn.cache_clear()
 print(choice("int8"))
 """
 
@@ -58,7 +58,7 @@ def test_small_changes_survive_large_means_and_outliers_whatever_the_batch(dtype
     inputs[0, 0, 5] = 1e4
     inputs[0, 1] = mean  # nothing is left to round
     expected = linear(inputs)
-    layer = Int8Linear(linear.to(dtype), mean, spread)
+    layer = Int8Linear(linear.to(dtype), torch.stack([mean, spread]), largest_weight=64)
     found = layer(inputs)
     assert found.dtype == dtype
     error = (found - expected).norm(dim=-1) / expected.norm(dim=-1)

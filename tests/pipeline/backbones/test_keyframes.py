@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 from support import flat, write_tables, write_video
 
 import egocache
-from egocache.pipeline.backbones.sixdrepnet import PoseRegressor
+from egocache.pipeline.backbones import sixdrepnet
 from egocache.pipeline.extraction.keyframes import nearest_keyframes
 
 
@@ -28,7 +28,7 @@ def test_a_steady_turn_is_recovered_in_every_frame_from_a_quarter_of_them(tmp_pa
     """In place of the network, a box's x is its yaw in degrees. `b` follows `a` at once, and has a gap."""
     encoded = []
 
-    def regress(_, faces):
+    def regress(faces):
         encoded.extend(faces)
         return (
             Rotation.from_euler("y", [[face.box[0]] for face in faces], degrees=True)
@@ -37,9 +37,8 @@ def test_a_steady_turn_is_recovered_in_every_frame_from_a_quarter_of_them(tmp_pa
             .reshape(-1, 6)
         )
 
-    monkeypatch.setattr(PoseRegressor, "__init__", lambda *_: None)
-    monkeypatch.setattr(PoseRegressor, "crop", lambda _, faces, squares: faces)
-    monkeypatch.setattr(PoseRegressor, "__call__", regress)
+    regress.crop = lambda faces, squares: faces
+    monkeypatch.setattr(sixdrepnet, "load_pose_model", lambda *_: regress)
     yaw = {("a", frame): frame / 4 for frame in range(150)}
     yaw |= {("b", frame): 30 + 5 * (frame > 160) for frame in range(150, 180) if frame != 160}
     boxes = [

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import egocache
 from egocache.cache_schema.clip import Media
-from egocache.pipeline.backbones.magface import FaceEmbedder, IResNet, read_checkpoint
+from egocache.pipeline.backbones.magface import IResNet, load_face_model, read_checkpoint
 from egocache.pipeline.backbones.mtcnn import LandmarkFinder
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.builtin.magface import aligned_crops
@@ -128,7 +128,7 @@ def test_the_stage_gives_the_network_bgr_and_keeps_the_magnitude(tmp_path, seede
     assert cached.extras["quality"][0] == pytest.approx(expected.norm().item(), rel=1e-4)
     assert cached.present.all()
     assert cached.extras["from_box"].tolist() == [False, True]
-    assert cosines(FaceEmbedder(weights, Runtime(CPU, torch.bfloat16))(crop)[0], expected) > 0.999
+    assert cosines(load_face_model(weights, Runtime(CPU, torch.bfloat16))(crop)[0], expected) > 0.999
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,14 @@ import pytest
 import torch
 import transformers
 from support import SHARED, TINY_WHISPER, cosines, needs_shared, one_clip, only_features, write_tables, write_video
+from tiny_roberta import write_tiny_roberta
 
 import egocache
 from egocache.cache_schema.clip import Media
+from egocache.cache_schema.entry import EntryWriter
 from egocache.pipeline.backbones.weights import hub_file
-from egocache.pipeline.backbones.whisper import decoder as whisper_decoder
 from egocache.pipeline.backbones.whisper.encoder import WhisperEncoder
-from egocache.pipeline.backbones.whisper.steps import Decoding
-from egocache.pipeline.backbones.whisper.transcriber import Transcriber
+from egocache.pipeline.backbones.whisper.transcriber import Decoding, Transcriber, extend
 from egocache.pipeline.media.audio import sounds_at
 from egocache.support.errors import InputError
 
@@ -42,7 +42,7 @@ def read(stage="transcript", cache="cache"):
 
 
 @needs_shared
-@pytest.mark.parametrize("language", ["en", "clip", None])
+@pytest.mark.parametrize("language", ["en", None])
 def test_text_equals_stock_transformers(tmp_path, language):
     settings = TINY_WHISPER | {"transcript.language": language or "auto"}
     egocache.extract(
@@ -95,8 +95,25 @@ def test_whisper_fills_only_the_gaps_in_the_language_that_is_set(tmp_path):
         egocache.extract(stages=["transcript"], settings=QUICK | {"transcript.language": "eng"})
 
 
-@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
-def test_each_clip_keeps_its_language_and_a_translation_is_never_silent(tmp_path):
+@needs_shared
+def test_a_corrected_text_replaces_whispers_words_and_whisper_fills_its_gaps(tmp_path):
+    data = meeting(tmp_path / "data", ["", "As corrected."])
+    egocache.extract(data, stages=["transcript"], settings=QUICK)
+    heard = [each.values[0] for each in read()]
+    assert all(heard)
+    assert heard[1] != "As corrected."
+
+    (data / "clips.csv").write_text(f"clip,media,wearer,prefer_text\nc,{MEETING},me,yes\n")
+    assert egocache.extract(data, stages=["transcript"], settings=QUICK).computed == 1
+    found = [(each.values[0], each.extras["from_whisper"][0]) for each in read()]
+    assert found == [(heard[0], True), ("As corrected.", False)]
+
+
+@pytest.fixture
+def two_languages(tmp_path):
+    """A German clip and an English one. The first utterance of each is too short to show its language."""
+    if not shutil.which("espeak-ng"):
+        pytest.skip("needs espeak-ng")
     lines = {
         "de": "Kannst du mir bitte das Wasser geben? Ich habe heute noch nichts getrunken.",
         "en": "Could you pass me the water please? I have had nothing to drink today.",
@@ -104,15 +121,43 @@ def test_each_clip_keeps_its_language_and_a_translation_is_never_silent(tmp_path
     for code, line in lines.items():
         subprocess.run(["espeak-ng", "-v", code, "-s", "140", "-w", f"{code}.wav", line], check=True)
     rows = [{"clip": code, "speaker": "a", "start": 0, "end": end} for code in lines for end in (0.5, 5)]
-    data = write_tables(tmp_path, [{"clip": code, "media": f"{code}.wav"} for code in lines], rows)
-    egocache.extract(data, stages=["transcript"], settings=TINY_WHISPER)
-    assert [each.extras["language"][0] for each in read()] == ["de", "de", "en", "en"]
+    return write_tables(tmp_path, [{"clip": code, "media": f"{code}.wav"} for code in lines], rows)
+
+
+def test_each_clip_keeps_its_language_unless_one_is_forced(two_languages):
+    (warning,) = egocache.extract(two_languages, stages=["transcript"], settings=TINY_WHISPER).warnings
+    assert "Clip de: its speech is transcribed as 'de'" in warning
     assert "Wasser" in read()[1].values[0]
     assert "water" in read()[3].values[0]
 
-    report = egocache.extract(stages=["transcript"], settings=TINY_WHISPER | {"transcript.language": "en"})
-    (warning,) = report.warnings
-    assert "sounds like 'de'" in str(warning)
+    egocache.extract(stages=["transcript"], settings=TINY_WHISPER | {"transcript.language": "en-only"})
+    assert "Wasser" not in read()[1].values[0]
+
+
+def test_stored_translations_and_what_builds_on_them_are_replaced_and_no_others(two_languages, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+    settings, seal = QUICK | {"roberta.model": str(write_tiny_roberta(tmp_path / "roberta"))}, EntryWriter.seal
+
+    def seal_without_version(writer, attributes):
+        seal(writer, {key: value for key, value in attributes.items() if key != "egocache"})
+
+    with monkeypatch.context() as release:  # it took all speech for English
+        release.setattr(Transcriber, "language_of", lambda *_: "en")
+        release.setattr(EntryWriter, "seal", seal_without_version)
+        egocache.extract(two_languages, stages=["roberta"], settings=settings)
+    assert "Wasser" not in read()[1].values[0]
+
+    (tmp_path / "de.wav").rename("elsewhere.wav")  # without its sound, an entry could not be made again
+    assert egocache.extract(stages=["transcript"], settings=QUICK).reused == 2
+    (tmp_path / "elsewhere.wav").rename("de.wav")
+    report = egocache.extract(stages=["transcript"], settings=QUICK)
+    assert (report.computed, report.reused) == (1, 1)
+    assert "Wasser" in read()[1].values[0]
+
+    monkeypatch.setattr(Transcriber, "language_of", lambda *_: pytest.fail("it listens again"))
+    report = egocache.extract(stages=["roberta"], settings=settings)
+    assert (report.computed, report.reused) == (1, 3)
+    assert "Wasser" in read("roberta")[1].extras["context"][0]
 
 
 @needs_shared
@@ -162,7 +207,7 @@ def test_long_utterances_join_their_windows_and_missing_sound_is_masked(tmp_path
 )
 def test_loops_are_cut_to_one_round_and_plain_repetition_is_kept(said, kept):
     tokens = []
-    ran_to_the_end = all(whisper_decoder.extend(tokens, token) for token in said)
+    ran_to_the_end = all(extend(tokens, token) for token in said)
     assert (tokens, ran_to_the_end) == (kept, said == kept)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from egocache.pipeline.backbones.pretrained import load_pretrained
+from egocache.pipeline.backbones.model_config import load_pretrained
 from egocache.pipeline.backbones.roberta.dialogue import Context, ContextTokenizer
 from egocache.support.errors import InputError
 from egocache.support.hardware import upload

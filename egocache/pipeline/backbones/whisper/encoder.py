@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu
 from torch.nn.utils.rnn import pad_sequence
 
-from egocache.pipeline.backbones.int8 import round_linears
-from egocache.pipeline.backbones.kernels import Block, linear_with, pack_linears
+from egocache.pipeline.backbones.kernels import Block, linear_with, speed_up_linears
 from egocache.pipeline.backbones.runtime import Runtime, to_numpy
 from egocache.pipeline.media.audio import SAMPLE_RATE_HZ, Waveform
 from egocache.support.arrays import Array
@@ -37,8 +36,8 @@ class WhisperEncoder:
         if 0 < layer < len(encoder.layers):
             encoder.layers, encoder.layer_norm = encoder.layers[:layer], nn.Identity()
         encoder.layers = nn.ModuleList(map(_block, encoder.layers))
-        round_linears(runtime.prepare(encoder), weights, precision, runtime)
-        self.network = pack_linears(encoder)
+        speed_up_linears(runtime.prepare(encoder), weights, precision, runtime)
+        self.network = encoder
         self._log_mel = transformers.WhisperFeatureExtractor(feature_size=encoder.config.num_mel_bins)
         self._runtime, self._stride = runtime, padding_stride
         # Encoders with equal identities give the same steps.
