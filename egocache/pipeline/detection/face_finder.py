@@ -100,7 +100,7 @@ def check_face_boxes(media: Media, boxes: Boxes, people: Collection[str], runtim
     speaks against them: a clear face that is in nobody's box, or boxes that are blank in footage with clear faces.
     """
     unconfirmed = {name: _sampled_frames(times) for name, times in times_by_person(boxes).items() if name in people}
-    # Boxes that may hold a face, as a shirt's folds can once by chance; that hold none; that more speaks against.
+    # Boxes that may hold a face, as a shirt's folds can by chance; that hold none; that more speaks against.
     glimpsed, faceless, refuted = Counter[str](), Counter[str](), Counter[str]()
     # Frames are chosen as they are decoded, so a person whose first box holds a face costs one picture.
     frames = (f for f in sorted(set().union(*unconfirmed.values())) if any(f in own for own in unconfirmed.values()))
@@ -113,13 +113,14 @@ def check_face_boxes(media: Media, boxes: Boxes, people: Collection[str], runtim
         for person in [person for person, own in unconfirmed.items() if frame in own]:
             if in_view[person][2:].max() >= _SMALLEST_JUDGED_PX and (face := Face.take(picture, in_view[person])):
                 _, (confidence,) = LandmarkFinder(runtime)([face])
-                glimpsed[person] += int(confidence >= _PERHAPS_A_FACE)
-                if confidence >= _PROBABLY_A_FACE or glimpsed[person] > 1:
+                if confidence >= _PROBABLY_A_FACE:
                     del unconfirmed[person]
-                elif confidence < _PERHAPS_A_FACE:
+                elif confidence >= _PERHAPS_A_FACE:
+                    glimpsed[person] += 1
+                else:
                     faceless[person] += 1
                     refuted[person] += _is_refuted(face, picture, np.array(list(in_view.values())), runtime)
-    doubtful = [person for person in unconfirmed if faceless[person]]
+    doubtful = [person for person in unconfirmed if faceless[person] > 4 * glimpsed[person]]
     if wrong := [person for person in doubtful if refuted[person] > faceless[person] / 2]:
         raise MediaError(
             f"the face boxes of {some(wrong)} never hold a face, though {media.path} shows faces elsewhere. Check that "

@@ -48,10 +48,9 @@ def clip_origin_s(container: InputContainer, media: Media) -> float:
 
 def keyframe_before_s(stream: Stream, timestamp_s: float) -> float | None:
     """Where decoding can start in order to reach a timestamp, if the file's index tells."""
-    if not stream.time_base:
-        return None
-    position = stream.index_entries.search_timestamp(int(timestamp_s / stream.time_base))
-    return float(stream.index_entries[position].timestamp * stream.time_base) if position >= 0 else None
+    index, tick_s = stream.index_entries, stream.time_base or 0
+    position = index.search_timestamp(int(timestamp_s / tick_s)) if tick_s else -1
+    return float(index[position].timestamp * tick_s) if position >= 0 else None
 
 
 def decoded_packets(media: Media, container: InputContainer, stream: Stream) -> Iterator[Decoded]:

@@ -9,6 +9,7 @@ from skimage.data import astronaut
 from support import STAGE_FILES, one_clip, only_features, still_boxes, write_tables
 
 import egocache
+from egocache.pipeline.backbones.mtcnn import LandmarkFinder
 from egocache.pipeline.stage import FaceSettings, FaceStage
 
 COLOUR = [STAGE_FILES["colour"]]
@@ -96,6 +97,18 @@ def test_a_person_whose_boxes_lie_on_the_background_is_refused_by_name(tmp_path)
     report = extract_boxes(tmp_path, astronaut()[::2, ::2], ana=WALL)
     assert report.computed == 0
     assert "boxes of ana never hold a face" in report.failures[0]["cause"]
+
+
+def test_boxes_that_the_user_vouches_for_are_not_judged(tmp_path):
+    report = extract_boxes(tmp_path, astronaut()[::2, ::2], {"trust_boxes": "yes"}, ana=WALL)
+    assert (report.computed, report.warnings) == (1, [])
+
+
+@pytest.mark.parametrize(("confidences", "computed"), [([0.8], 0), ([0.8, 0.1] * 8, 1), ([0.1, 0.95], 1)])
+def test_one_faint_likeness_to_a_face_does_not_clear_the_background(tmp_path, monkeypatch, confidences, computed):
+    given = iter(confidences)
+    monkeypatch.setattr(LandmarkFinder, "__call__", lambda _, faces: (None, [next(given, 0.1)]))
+    assert extract_boxes(tmp_path, astronaut()[::2, ::2], ana=WALL).computed == computed
 
 
 def test_blank_boxes_are_refused_even_when_every_face_has_its_box(tmp_path):
