@@ -6,6 +6,7 @@ checkpoint is saved. A round's randomness comes from the seed and the round's nu
 
 import math
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -119,8 +120,8 @@ def best_record(history: list[Record]) -> Record:
 
 def checked_folder(out: str | os.PathLike[str], marker: str, kind: str) -> Path:
     """Refuses a folder that holds anything but an earlier attempt, which the file named `marker` identifies."""
-    if "://" in str(out):
-        raise InputError(f"--out {out} is an address. Name a local folder.")
+    if re.match(r"[a-z][a-z0-9]+:/", str(out)):  # a Path has lost the second slash
+        raise InputError("--out is an address. Name a local folder.")
     folder = Path(out).expanduser()
     is_in_use = folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*"))
     if is_in_use and not (folder / marker).is_file():

@@ -126,7 +126,7 @@ def test_resuming_keeps_edits_and_does_not_mind_newer_settings(monkeypatch):
     assert [epoch.get("epoch") for epoch in Run("run").epochs] == [1, None, 2]
 
 
-@pytest.mark.parametrize("out", ["s3://bucket/run", "data", "data/clips.csv", "data/clips.csv/run"])
+@pytest.mark.parametrize("out", ["s3://bucket/run", Path("s3://b/run"), "data", "data/clips.csv", "data/clips.csv/run"])
 def test_a_bad_destination_is_refused(out):
     with pytest.raises(InputError, match="--out"):
         train(build("."), out=out)
