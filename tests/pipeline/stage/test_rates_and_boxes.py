@@ -85,10 +85,10 @@ def test_crops_of_other_datasets_get_no_black_either(tmp_path):
     np.testing.assert_allclose(only_features("cache", "colour").values, 200, atol=3)
 
 
-def extract_boxes(tmp_path, picture, columns=(), **boxes):
-    video = write_recording(tmp_path / "v.mp4", [picture] * 4, rate_hz=4)
+def extract_boxes(tmp_path, picture, columns=(), end_s=0.5, **boxes):
+    video = write_recording(tmp_path / "v.mp4", [picture] * round(4 * end_s + 2), rate_hz=4)
     utterances = [{"clip": "c", "speaker": name, "start": 0, "end": 0.5} for name in boxes]
-    rows = [row for name, place in boxes.items() for row in still_boxes("c", 0, 0.5, place, name)]
+    rows = [row for name, place in boxes.items() for row in still_boxes("c", 0, end_s, place, name)]
     clips = [{"clip": "c", "media": video, "box_units": "pixels", **dict(columns)}]
     return egocache.extract(write_tables(tmp_path / "data", clips, utterances, rows), stages=COLOUR)
 
@@ -108,7 +108,7 @@ def test_boxes_that_the_user_vouches_for_are_not_judged(tmp_path):
 def test_one_faint_likeness_to_a_face_does_not_clear_the_background(tmp_path, monkeypatch, confidences, computed):
     given = iter(confidences)
     monkeypatch.setattr(LandmarkFinder, "__call__", lambda _, faces: (None, [next(given, 0.1)]))
-    assert extract_boxes(tmp_path, astronaut()[::2, ::2], ana=WALL).computed == computed
+    assert extract_boxes(tmp_path, astronaut()[::2, ::2], end_s=2, ana=WALL).computed == computed
 
 
 def test_blank_boxes_are_refused_even_when_every_face_has_its_box(tmp_path):
