@@ -165,8 +165,9 @@ def _largest_weight(dtype: torch.dtype) -> int:
     linear = linear_with(spikes.clamp(min=1e-3).repeat(64, 1), torch.ones(64, dtype=dtype)).requires_grad_(False)
     # The operators are not public, and may change. On other CPUs than these they are slower than floats.
     for largest in (127, 64) if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else ():
-        with suppress(Exception), Runtime(torch.device("cpu"), dtype).inference():
+        with suppress(Exception):
             layer = Int8Linear(linear, torch.stack([torch.zeros(64), linear.weight[0].float()]), largest)
-            if (layer(spikes.float().repeat(2, 32, 1)) - 3).abs().max() < 0.1:
-                return largest
+            with Runtime(torch.device("cpu"), dtype).inference():
+                if (layer(spikes.float().repeat(2, 32, 1)) - 3).abs().max() < 0.1:
+                    return largest
     return 0

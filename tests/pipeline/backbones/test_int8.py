@@ -28,15 +28,17 @@ kernels.CALIBRATIONS = type(kernels.CALIBRATIONS).cwd()
 (weights := kernels.CALIBRATIONS / "weights").write_text("any")
 save_file({"0": torch.ones(2, 32)}, f"own-{digest_file(weights)}.safetensors")
 
-def choice(precision, allows_int8=True):
-    runtime = Runtime(torch.device("cpu"), torch.float32, allows_int8=allows_int8)
+def choice(precision, allows_int8=True, dtype=torch.float32):
+    runtime = Runtime(torch.device("cpu"), dtype, allows_int8=allows_int8)
     model = runtime.prepare(torch.nn.Sequential(torch.nn.Linear(32, 8)))
-    expected = model(inputs := torch.randn(4, 32))
+    expected = model(inputs := torch.randn(4, 32, dtype=dtype))
     kernels.speed_up_linears(model, weights, precision, runtime)
-    torch.testing.assert_close(model(inputs), expected, atol=0.1, rtol=0)
+    with runtime.inference():
+        torch.testing.assert_close(model(inputs), expected, atol=0.1, rtol=0)
     return runtime.precision
 
-print(choice("fast"), choice("int8"), choice("auto"), choice("int8", allows_int8=False))
+print(choice("fast"), choice("int8"), choice("int8", dtype=torch.bfloat16))
+print(choice("auto"), choice("int8", allows_int8=False))
 torch.ops.onednn.qlinear_prepack = torch.ops.mkldnn._is_mkldnn_bf16_supported = torch.ops.aten.relu
 kernels._largest_weight.cache_clear(), kernels._has_fast_onednn.cache_clear()
 print(choice("int8"))
@@ -46,7 +48,7 @@ print(choice("int8"))
 def test_without_vnni_int8_must_be_asked_for_and_a_torch_with_other_operators_does_without():
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     result = subprocess.run([sys.executable, "-c", CHOICES], env=environment, capture_output=True, text=True)
-    assert result.stdout.split() == ["float32", "int8", "float32", "float32", "float32"], result.stderr
+    assert result.stdout.split() == ["float32", "int8", "int8", "float32", "float32", "float32"], result.stderr
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
