@@ -13,14 +13,8 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from egocache.pipeline.backbones.roberta.dialogue import (
-    TURN_TYPES,
-    Age,
-    Context,
-    ContextSettings,
-    ContextTokenizer,
-    Role,
-)
+from egocache.pipeline.backbones.roberta import dialogue
+from egocache.pipeline.backbones.roberta.dialogue import TURN_TYPES, Context, ContextSettings, ContextTokenizer
 from egocache.pipeline.backbones.roberta.encoder import RobertaEncoder
 from egocache.pipeline.builtin.roberta import CONFIG_KEY, ROBERTA, FineTuning, Roberta
 from egocache.support.files import write_atomically, write_json
@@ -90,7 +84,7 @@ class Classifier(nn.Module):
         config.type_vocab_size = len(TURN_TYPES) if settings.with_types else 1
         types, old_types = torch.arange(config.type_vocab_size), embeddings.token_type_embeddings.weight
         roles, ages = torch.tensor(TURN_TYPES)[types].T
-        traits = torch.cat([one_hot(roles, len(Role)), one_hot(ages, len(Age)), one_hot(types)], dim=1)
+        traits = torch.cat([one_hot(roles, len(dialogue.Role)), one_hot(ages, len(dialogue.Age)), one_hot(types)], 1)
         embeddings.token_type_embeddings = _Shifted(old_types[types % len(old_types)], traits)
 
         self.output = nn.Linear(config.hidden_size, 1)

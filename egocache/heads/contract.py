@@ -31,9 +31,9 @@ def check_head(head: str | os.PathLike[str], cache: Cache, settings: Mapping[str
 
     Raises `ContractError`, which lists every promise that the head breaks.
     """
-    head = os.fspath(head)
-    parsed = settings_for(cache, head, settings or {})
-    recipes = find_recipes(cache, head, parsed, settings or {})
+    head, given = os.fspath(head), settings or {}
+    parsed = settings_for(cache, head, given)
+    recipes = find_recipes(cache, head, parsed, given)
     examples = sorted(select(cache, "train", labelled=True, unknown_speakers=False), key=lambda e: len(e.frames))
     places = torch.linspace(0, len(examples) - 1, _UTTERANCES).round().long().unique()
     training = dataset_for(parsed, cache, recipes, [examples[place] for place in places.tolist()])

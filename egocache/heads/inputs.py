@@ -30,7 +30,7 @@ def settings_for(cache: Reader, head: str, given: Mapping[str, object]) -> HeadS
 
 def describe_stand_ins(settings: HeadSettings, given: Mapping[str, object]) -> dict[str, str]:
     """For each role that has fallen back, a sentence that says so, and how to get the default input."""
-    defaults = {role: type(settings).model_fields[role].default for role in settings.roles()}
+    defaults = {role: field.default for role, field in type(settings).model_fields.items()}
     return {
         role: f"Input {role} is {stage}, and not the paper's {defaults[role]}, which the cache lacked. For the paper's "
         f"input, run `egocache extract --stage {defaults[role]}`, which says how to get its weights, and train again."

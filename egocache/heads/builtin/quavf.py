@@ -108,9 +108,10 @@ class Quavf(Head):
 
     def __init__(self, settings: QuavfSettings, widths: Mapping[str, int]) -> None:
         super().__init__(settings, widths)
-        has_audio, has_face = "audio" in widths, "face" in widths
-        self.audio = AudioBranch(widths["audio"], settings.audio_width, settings.audio_dropout) if has_audio else None
-        self.face = FaceBranch(widths["face"], settings.face_width) if has_face else None
+        self.audio = (
+            AudioBranch(widths["audio"], settings.audio_width, settings.audio_dropout) if settings.audio else None
+        )
+        self.face = FaceBranch(widths["face"], settings.face_width) if settings.face else None
         self.register_buffer("positive_share", torch.tensor(0.5))
 
     def fit(self, data: UtteranceDataset) -> None:

@@ -109,7 +109,7 @@ class Social(Head):
         words = [self._words(batch[WORDS])] if self.settings.words else []
         state = self.utterance(torch.cat([taking.utterance, taking.people[:, 0], *words], dim=1)[None])
         for role in self.streams:
-            if role in batch.streams:
+            if role in batch:
                 state = state + self._evidence(role, batch[role])
         state = nn.functional.gelu(state)
 

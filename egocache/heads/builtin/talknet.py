@@ -51,9 +51,8 @@ class TalkNet(Head):
     def __init__(self, settings: TalkNetSettings, widths: Mapping[str, int]) -> None:
         super().__init__(settings, widths)
         width, roles = settings.width, ("audio", "lips")
-        self.project = nn.ModuleDict(
-            {role: nn.Sequential(Standardise(role, widths[role]), nn.Linear(widths[role], width)) for role in roles}
-        )
+        layers = {role: (Standardise(role, widths[role]), nn.Linear(widths[role], width)) for role in roles}
+        self.project = nn.ModuleDict({role: nn.Sequential(*layers[role]) for role in roles})
         self.convolutions = nn.ModuleList(SeparableConvolution(width) for _ in range(_CONVOLUTIONS))
         self.cross = nn.ModuleDict({role: Attention(width, _HEADS, settings.dropout) for role in roles})
         self.joint = SelfAttentionBlock(2 * width, _HEADS, settings.dropout)

@@ -111,8 +111,7 @@ class Run:
 
     @property
     def scoring_recipes(self) -> dict[str, Recipe]:
-        training_only = self.config.training_only
-        return {role: recipe for role, recipe in self.recipes.items() if role not in training_only}
+        return {role: recipe for role, recipe in self.recipes.items() if role not in self.config.training_only}
 
     @property
     def seen(self) -> Seen:
