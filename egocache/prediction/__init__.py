@@ -21,8 +21,7 @@ from egocache.pipeline.sources.folders import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from egocache.pipeline.sources.ingest import ingest
 from egocache.prediction import rendering
 from egocache.prediction.verdicts import Verdict, VerdictFiles, clock
-from egocache.reporting.clips import Presence, texts_of
-from egocache.reporting.pictures import FaceRecipes
+from egocache.reporting.clips import FaceRecipes, Presence, texts_of
 from egocache.support.digests import digest_json, remembered_digest
 from egocache.support.errors import EgocacheError, InputError
 from egocache.support.hardware import choose_device

@@ -12,10 +12,10 @@ from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.recipe import Recipe, in_order
 from egocache.cache_schema.store import Store
 from egocache.pipeline.extraction.detectors import fresh_catalog
-from egocache.pipeline.extraction.engines import in_process, on_cluster
 from egocache.pipeline.extraction.job import Job, Outcome, Plan
 from egocache.pipeline.extraction.planner import Planner
 from egocache.pipeline.extraction.request import Request
+from egocache.pipeline.extraction.translations import retire_translations
 from egocache.support.cluster import Cluster
 from egocache.support.errors import EgocacheError
 from egocache.support.registry import CODE
@@ -54,6 +54,7 @@ def extract(store: Store, request: Request, device: str, cluster: Cluster | None
             detection = planner.plan_detection()
             outcomes = _run(store, planner.catalog, detection, planner.detecting, device, cluster)
             undetected = {outcome.clip for outcome in outcomes if outcome.result == "failed"}
+            retire_translations(store, planner.catalog, planner.features, "cpu" if cluster else device)
             plan = planner.plan_features(undetected, store, workspace)
             outcomes += _run(store, planner.catalog, plan, planner.features, device, cluster)
     except OSError as error:
@@ -84,6 +85,8 @@ def _run(
         log.warning("This needs about %s, and the disk has %s free.", decimal(plan.size_bytes), decimal(free_bytes))
     outcomes, shares = list(plan.failures), defaultdict[str, float](float)
     if plan.jobs:
+        from egocache.pipeline.extraction.runner import in_process, on_cluster  # imports torch
+
         title, unit = ("Extracting", "s of speech") if plan.jobs[0].whole_s is None else ("Detecting", "s of video")
         with progress(title, sum(job.length_s for job in plan.jobs), unit) as advance_s:
 

@@ -10,12 +10,11 @@ from itertools import product
 from pathlib import Path
 
 from egocache.cache_schema.annotations import Facet
-from egocache.cache_schema.catalog import Catalog
+from egocache.cache_schema.catalog import Catalog, clips_in
 from egocache.cache_schema.clip import Clip
 from egocache.cache_schema.coverage import standing
 from egocache.cache_schema.reader import Reader
 from egocache.cache_schema.recipe import IMPORTED, Recipe, in_order
-from egocache.cache_schema.splits import clips_in
 from egocache.cache_schema.store import Store
 from egocache.pipeline.backbones.weights import WeightsUnavailable
 from egocache.pipeline.extraction.detectors import Detectors, adopt

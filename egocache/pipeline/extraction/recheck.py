@@ -10,11 +10,10 @@ from egocache.cache_schema.entry import Entry, Steps
 from egocache.cache_schema.recipe import IMPORTED, in_order
 from egocache.cache_schema.sealed import SealedGroup
 from egocache.cache_schema.upkeep.integrity import Damage, mark_damaged
-from egocache.pipeline.extraction.agreement import TOLERANCES
 from egocache.pipeline.extraction.estimate import scratch_copy
 from egocache.pipeline.extraction.job import Job
 from egocache.pipeline.extraction.runner import run_job
-from egocache.pipeline.extraction.worker import Worker
+from egocache.pipeline.extraction.worker import TOLERANCES, Worker
 from egocache.support.errors import EgocacheError
 from egocache.support.terminal import progress
 
