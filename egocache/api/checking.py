@@ -45,7 +45,7 @@ def doctor(
         only: run just these stages and heads, given by name or as Python files.
         download: fetch missing weights (up to 3 GB). Without it, the stages that need them are not checked.
     """
-    from egocache.api.trial import Trial, device_in_words, file_system  # imports torch
+    from egocache.api.machine_checks import SampleCache, device_in_words, file_system  # imports torch
     from egocache.heads.head import HEADS
     from egocache.pipeline.extraction.graph import STAGES
 
@@ -57,9 +57,9 @@ def doctor(
     checks.append(_check("cache", partial(file_system, cache_path(cache))))
     if checks[0].result == "ok":
         with tempfile.TemporaryDirectory(prefix="egocache-") as folder:
-            trial = Trial(Path(folder), device)
-            checks += [_check(f"stage {name_of(name)}", partial(trial.stage, name), download) for name in stages]
-            checks += [_check(f"head {name_of(name)}", partial(trial.head, name), download) for name in heads]
+            sample = SampleCache(Path(folder), device)
+            checks += [_check(f"stage {name_of(name)}", partial(sample.stage, name), download) for name in stages]
+            checks += [_check(f"head {name_of(name)}", partial(sample.head, name), download) for name in heads]
     else:
         checks.append(Check("stages and heads", "not checked", "They need a device that works."))
     for model in MODELS:

@@ -43,7 +43,7 @@ def file_system(root: Path) -> str:
     return f"{store.root} can be written and locked, and has {decimal(shutil.disk_usage(folder).free)} free"
 
 
-class Trial:
+class SampleCache:
     """A scratch cache in `folder`, with one clip of the demo's sample. Heads train on what the stages leave in it."""
 
     def __init__(self, folder: Path, device: str) -> None:
