@@ -121,10 +121,11 @@ def test_corrected_transcripts_are_kept_and_untouched_ones_change_nothing(datase
     assert texts == ["High"] + [""] * 8
 
 
-def test_transcripts_that_cannot_be_told_from_corrections_are_counted(tmp_path):
+def test_transcripts_that_cannot_be_told_from_corrections_are_kept(tmp_path):
     spoken = {"clip": "c", "speaker": "a", "start": 0, "end": 1, "transcript": "Hi"}
-    (reason,) = egocache.ingest(write_tables(tmp_path / "old", [{"clip": "c"}], [spoken])).dropped
-    assert "into `text`" in reason
+    egocache.ingest(write_tables(tmp_path / "old", [{"clip": "c"}], [spoken]))
+    assert egocache.open().utterances.text.tolist() == ["Hi"]
+    assert egocache.open().clip("c").prefers_text
     with pytest.raises(InputError, match="row 2: transcript was edited, and text has other words"):
         egocache.ingest(write_tables(tmp_path / "old", [], [spoken | {"text": "Bye", "transcript_check": ""}]))
 

@@ -71,6 +71,7 @@ def read(path: Path) -> Reading:
         sheet.reject(~sheet.rows["clip"].isin(cells["media"]), lambda row: f"clip {row['clip']!r} {unlisted}")
     if "utterances" not in files and not any(clip.media or cells["annotations"][clip.id] for clip in clips):
         raise InputError(f"{folder / 'utterances.csv'} is absent. Add it, or give the clips media to find speech in.")
+    corrected = _take_corrections(sheets["utterances"], dropped) if "utterances" in files else set()
     utterances = _read_utterances(sheets["utterances"], cells["wearer"], dropped) if "utterances" in files else {}
     media = {clip.id: clip.media for clip in clips}
     boxes = box_table.read_boxes(sheets["boxes"], media, cells["box_units"], dropped) if "boxes" in files else {}
@@ -96,7 +97,8 @@ def read(path: Path) -> Reading:
         if clip.media and (clip.id, "face") not in boxes and ("spans" in clip.detectable or not gives_faces):
             clip = replace(clip, detectable=("faces", *clip.detectable))
         faces, bodies = (boxes.get((clip.id, kind), Boxes.of()) for kind in ("face", "body"))
-        prefers_text = bool(_YES.match(cells["prefer_text"][clip.id])) and any(u.text for u in clip.utterances)
+        asks_for_text = _YES.match(cells["prefer_text"][clip.id]) and any(u.text for u in clip.utterances)
+        prefers_text = bool(asks_for_text) or clip.id in corrected
         sources.append(replace(clip, faces=faces, bodies=bodies, prefers_text=prefers_text))
         used += own_files
     checks.check_people(sources, folder)
@@ -188,7 +190,7 @@ def _read_utterances(sheet: Sheet, wearers: Mapping[str, str], dropped: Counter[
     sheet.reject_cells("label", ~labels.isin(["1", "0", ""]), "Write 1 or 0, or leave it empty for context only.")
     is_wearer = (rows["speaker"].str.lower() == WEARER) & (rows["clip"].map(wearers) == WEARER)
     sheet.reject_cells("speaker", is_wearer & (rows["speaker"] != WEARER), f"Write {WEARER}, as clips.csv does.")
-    rows["label"], rows["text"] = labels, _corrected_text(sheet, dropped)
+    rows["label"] = labels
 
     key = ["clip", "start_ms", "end_ms", "speaker"]
     sheet.rows = rows[[*key, "text", "label"]]
@@ -199,14 +201,17 @@ def _read_utterances(sheet: Sheet, wearers: Mapping[str, str], dropped: Counter[
     return dict(utterances)
 
 
-def _corrected_text(sheet: Sheet, dropped: Counter[str]) -> "pd.Series[str]":
-    """`text`, with the transcripts that were edited since the export. The others stay out, so no key changes."""
+def _take_corrections(sheet: Sheet, dropped: Counter[str]) -> set[str]:
+    """Moves the transcripts that were edited since the export into `text`, and returns their clips.
+
+    The others stay out, so that no key changes. Without `transcript_check`, any of them may be a correction.
+    """
     text, transcript, check = (sheet.rows[name] for name in ("text", "transcript", "transcript_check"))
-    is_edited = (check != _ABSENT) & (transcript.map(transcript_check) != check)
-    is_corrected, is_unchecked = is_edited & (transcript != ""), (check == _ABSENT) & (transcript != "")
+    is_edited = (transcript.map(transcript_check) != check).where(check != _ABSENT, (transcript != "") & (text == ""))
+    is_corrected = is_edited & (transcript != "")
     problem = "transcript was edited, and text has other words. Put the right words in text, and empty transcript."
     sheet.reject(is_corrected & (text != "") & (text != transcript), lambda _: problem)
-    dropped["corrected transcripts, kept as text"] += int(is_corrected.sum())
+    dropped["transcripts kept as text, which takes the place of Whisper's words"] += int(is_corrected.sum())
     dropped["erased transcripts, which Whisper will fill again"] += sum(is_edited & ~is_corrected & (text == ""))
-    dropped["transcripts with no transcript_check (move those to keep into `text`)"] += sum(is_unchecked & (text == ""))
-    return text.mask(is_corrected, transcript)
+    sheet.rows["text"] = text.mask(is_corrected, transcript)
+    return set(sheet.rows["clip"][is_corrected])
