@@ -139,7 +139,8 @@ class Int8Linear(nn.Module):
 
 def speed_up_linears(model: nn.Module, weights: Path, precision: str, runtime: Runtime) -> None:
     """Pack a prepared model's linear layers, in int8 if `precision` asks for it and `weights` have a calibration."""
-    may_round = runtime.allows_int8 and runtime.device.type == "cpu" and precision in ("fast", "int8")
+    is_x86 = runtime.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    may_round = is_x86 and runtime.allows_int8 and precision in ("fast", "int8")
     if may_round and _largest_weight(runtime.dtype) >= (127 if precision == "fast" else 64):
         for path in CALIBRATIONS.glob(f"*-{remembered_digest(weights)}.safetensors"):
             calibration = load_file(path)
@@ -163,9 +164,8 @@ def _largest_weight(dtype: torch.dtype) -> int:
     # After mixing, every weight and every input is as large as it can be.
     spikes = (torch.arange(64) % _GROUP == 0).to(dtype)
     linear = linear_with(spikes.clamp(min=1e-3).repeat(64, 1), torch.ones(64, dtype=dtype)).requires_grad_(False)
-    # The operators are not public, and may change. On other CPUs than these they are slower than floats.
-    for largest in (127, 64) if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else ():
-        with suppress(Exception):
+    for largest in 127, 64:
+        with suppress(Exception):  # the operators are not public, and may change
             layer = Int8Linear(linear, torch.stack([torch.zeros(64), linear.weight[0].float()]), largest)
             with Runtime(torch.device("cpu"), dtype).inference():
                 if (layer(spikes.float().repeat(2, 32, 1)) - 3).abs().max() < 0.1:

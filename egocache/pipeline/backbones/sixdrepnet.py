@@ -60,10 +60,8 @@ def read_checkpoint(path: Path) -> SixDRepNet:
 def _fuse(tensors: dict[str, Tensor], block: str) -> None:
     """Replace a block's 3x3, 1x1 and identity branches by the one convolution that equals their sum."""
     dense = tensors.pop(f"{block}.rbr_dense.conv.weight")
-    kernels = {
-        "rbr_dense.bn": dense,
-        "rbr_1x1.bn": nn.functional.pad(tensors.pop(f"{block}.rbr_1x1.conv.weight"), (1, 1, 1, 1)),
-    }
+    pointwise = nn.functional.pad(tensors.pop(f"{block}.rbr_1x1.conv.weight"), (1, 1, 1, 1))
+    kernels = {"rbr_dense.bn": dense, "rbr_1x1.bn": pointwise}
     if f"{block}.rbr_identity.weight" in tensors:
         groups = dense.shape[0] // dense.shape[1]
         kernels["rbr_identity"] = nn.init.dirac_(torch.empty_like(dense), groups)

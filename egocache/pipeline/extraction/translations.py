@@ -12,7 +12,6 @@ from egocache.cache_schema.store import Store
 from egocache.cache_schema.upkeep.integrity import mark_damaged
 from egocache.pipeline.backbones.weights import WeightsUnavailable
 from egocache.pipeline.builtin.transcript import Transcript
-from egocache.pipeline.extraction.worker import Worker
 from egocache.pipeline.stage.clip_data import ClipData
 from egocache.support.errors import MediaError
 from egocache.support.terminal import progress
@@ -33,6 +32,8 @@ def retire_translations(store: Store, catalog: Catalog, recipes: list[Recipe], d
     ]
     if not unchecked:
         return
+    from egocache.pipeline.extraction.worker import Worker  # it imports torch
+
     worker = Worker(device)
     with progress("Checking the language", len(unchecked), "clips") as advance, suppress(WeightsUnavailable):
         for recipe, clip in unchecked:

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 CHOICES = """
+import sys
 import torch
 from safetensors.torch import save_file
 from egocache.pipeline.backbones import kernels
@@ -37,18 +38,20 @@ def choice(precision, allows_int8=True, dtype=torch.float32):
         torch.testing.assert_close(model(inputs), expected, atol=0.1, rtol=0)
     return runtime.precision
 
+if "other operators" in sys.argv:
+    torch.ops.onednn.qlinear_prepack = torch.ops.mkldnn._is_mkldnn_bf16_supported = torch.ops.aten.relu
 print(choice("fast"), choice("int8"), choice("int8", dtype=torch.bfloat16))
 print(choice("auto"), choice("int8", allows_int8=False))
-torch.ops.onednn.qlinear_prepack = torch.ops.mkldnn._is_mkldnn_bf16_supported = torch.ops.aten.relu
-kernels._largest_weight.cache_clear(), kernels._has_fast_onednn.cache_clear()
-print(choice("int8"))
 """
 
 
-def test_without_vnni_int8_must_be_asked_for_and_a_torch_with_other_operators_does_without():
+@pytest.mark.parametrize(
+    ("torch_has", "asked_for"), [("the usual", ["int8", "int8"]), ("other operators", ["float32", "bfloat16"])]
+)
+def test_without_vnni_int8_must_be_asked_for_and_a_torch_with_other_operators_does_without(torch_has, asked_for):
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
-    result = subprocess.run([sys.executable, "-c", CHOICES], env=environment, capture_output=True, text=True)
-    assert result.stdout.split() == ["float32", "int8", "int8", "float32", "float32", "float32"], result.stderr
+    result = subprocess.run([sys.executable, "-c", CHOICES, torch_has], env=environment, capture_output=True, text=True)
+    assert result.stdout.split() == ["float32", *asked_for, "float32", "float32"], result.stderr
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

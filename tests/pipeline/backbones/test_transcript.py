@@ -13,7 +13,6 @@ import egocache
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.entry import EntryWriter
 from egocache.pipeline.backbones.weights import hub_file
-from egocache.pipeline.backbones.whisper.encoder import WhisperEncoder
 from egocache.pipeline.backbones.whisper.transcriber import Decoding, Transcriber, extend
 from egocache.pipeline.media.audio import sounds_at
 from egocache.support.errors import InputError
@@ -63,8 +62,13 @@ def test_text_equals_stock_transformers(tmp_path, language):
 
 @needs_shared
 def test_one_encoder_pass_serves_whisper_too_and_changes_nothing(tmp_path, monkeypatch):
-    encoded, encode = [], WhisperEncoder._encode
-    monkeypatch.setattr(WhisperEncoder, "_encode", lambda *call: encoded.extend(call[1]) or encode(*call))
+    encoded, spectrogram = [], transformers.WhisperFeatureExtractor.__call__
+
+    def counted(extractor, waveforms, **options):
+        encoded.extend(waveforms)
+        return spectrogram(extractor, waveforms, **options)
+
+    monkeypatch.setattr(transformers.WhisperFeatureExtractor, "__call__", counted)
     data = meeting(tmp_path / "data")
     together = egocache.extract(data, stages=["whisper", "transcript"], settings=QUICK, float32=True)
     assert len(encoded) == len(TURNS) + 1  # and one for the language
