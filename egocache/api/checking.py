@@ -30,7 +30,7 @@ class Checkup:
 
     def describe(self) -> str:
         rows = table(("Check", "Result", "Details"), map(astuple, self.checks))
-        return f"{rows}\n{self.failed} failed. Times are for a synthetic clip; `extract --dry-run` times your data."
+        return f"{rows}\n{self.failed} failed. Times are for one synthetic clip and, for heads, one epoch on it."
 
 
 def doctor(
