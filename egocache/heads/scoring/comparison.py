@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 from egocache.cache_schema.cache import Cache
 from egocache.cache_schema.dataset import select
 from egocache.heads.runs.run import Run
-from egocache.heads.scoring.metrics import Estimate, Jackknife, accuracy
+from egocache.heads.scoring.metrics import Jackknife, Measurement, accuracy
 from egocache.heads.scoring.models import OUT_OF_FOLD, Model, cache_split, score_split
 from egocache.heads.scoring.scored_split import Rows, ScoredSplit, Unit, on_shared_examples
 from egocache.support.digests import digest_json
@@ -143,9 +143,9 @@ def with_scores(models: Sequence[ComparedModel], scores: Sequence[Sequence[Rows]
         if not seeds:  # all its runs failed
             continue
         jackknife = Jackknife.of(seeds[0].labels, [rows.scores for rows in seeds], seeds[0].groups)
-        score, gain = jackknife.score(), jackknife.gain_over(baseline) if baseline else Estimate(None)
+        score, gain = jackknife.score(), jackknife.gain_over(baseline) if baseline else Measurement(None)
         if position == 0:
-            baseline, gain = jackknife, Estimate(0.0)
+            baseline, gain = jackknife, Measurement(0.0)
         accuracies = [accuracy(rows.labels, rows.scores) for rows in seeds]
         has_spread = len(seeds) > 1 and score.value is not None
         compared[position] = replace(

@@ -84,7 +84,7 @@ def _precision_recall(hits: Floats, misses: Floats) -> tuple[Floats, Floats]:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Measurement:
     value: float | None  # the mean over seeds; None unless both labels occur
     interval: tuple[float, float] | None = None
     why_no_interval: str | None = None
@@ -112,23 +112,23 @@ class Jackknife:
         parts = [[ranking.mean_average_precision(group != out) for ranking in rankings] for out in range(len(sizes))]
         return cls(np.array(whole, dtype=float), np.array(parts, dtype=float).mean(axis=1), sizes)
 
-    def score(self) -> Estimate:
+    def score(self) -> Measurement:
         value = float(self.by_seed.mean())
         if reason := self._why_no_interval():
-            return Estimate(None if np.isnan(value) else value, why_no_interval=reason)
+            return Measurement(None if np.isnan(value) else value, why_no_interval=reason)
         # On the logit scale the interval stays between 0 and 100, and is longer on the side that has more room.
         share = value / 100
         margin = self._margin(self.without_group, [self.by_seed]) / (value * (1 - share))
         low, high = 100 * special.expit(special.logit(share) + np.array([-margin, margin]))
-        return Estimate(value, (float(low), float(high)))
+        return Measurement(value, (float(low), float(high)))
 
-    def gain_over(self, baseline: "Jackknife") -> Estimate:
+    def gain_over(self, baseline: "Jackknife") -> Measurement:
         """Paired: both must be of the same rows, so that what is merely hard about a group cancels."""
         gain = float(self.by_seed.mean() - baseline.by_seed.mean())
         if (reason := self._why_no_interval()) and baseline._why_no_interval():
-            return Estimate(None if np.isnan(gain) else gain, why_no_interval=reason)
+            return Measurement(None if np.isnan(gain) else gain, why_no_interval=reason)
         margin = self._margin(self.without_group - baseline.without_group, [self.by_seed, baseline.by_seed])
-        return Estimate(gain, (gain - margin, gain + margin))
+        return Measurement(gain, (gain - margin, gain + margin))
 
     def _why_no_interval(self) -> str | None:
         if (count := len(self.without_group)) < _FEWEST_GROUPS:

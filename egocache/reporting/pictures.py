@@ -1,3 +1,0 @@
-from egocache.reporting.clips import FaceRecipes
-
-__all__ = ["FaceRecipes"]
