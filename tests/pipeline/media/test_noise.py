@@ -1,6 +1,7 @@
 """PSA's noisy features, and the head's use of them."""
 
 import shlex
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from support import TINY_WHISPER, Dataset, run_json, snapshot, write_video
 
 import egocache
 from egocache.cache_schema.annotations import Span
+from egocache.pipeline.builtin.whisper import Whisper
 from egocache.pipeline.extraction.graph import STAGES
 from egocache.pipeline.media import noise
 from egocache.pipeline.stage import Speech
@@ -29,8 +31,9 @@ def recordings(tmp_path):
 def stage(name="whisper-noisy", recordings=None, **settings):
     """Ready to mix, with no model loaded."""
     stage_class = STAGES.find(name)
-    made = stage_class(stage_class.Settings.parse(settings, name))
-    made._recordings = recordings and noise.recordings(recordings, made.purpose)
+    made = stage_class(stage_class.Settings.parse({**settings, "noise": recordings and str(recordings)}, name))
+    with mock.patch.object(Whisper, "load"), mock.patch.object(Whisper, "files", return_value={}):
+        made.load(None)
     return made
 
 

@@ -1,6 +1,7 @@
 """The stages that look at everyone: whom and when they cover, and what they see."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ import egocache
 from egocache.cache_schema.annotations import Boxes, Span
 from egocache.cache_schema.clip import Media
 from egocache.cache_schema.timing import frames_of
+from egocache.pipeline.backbones.image_model import ImageModel
 from egocache.pipeline.backbones.mtcnn import LandmarkFinder
 from egocache.pipeline.backbones.runtime import Runtime
 from egocache.pipeline.builtin.body import Body
@@ -113,7 +115,9 @@ def test_one_pass_decodes_for_speakers_and_participants_alike(scene, tmp_path, m
 
 def test_ego4ds_box_only_framing_hides_nothing_from_magface_and_body(tmp_path):
     body = stage_of(Body)
-    body._encoder = SimpleNamespace(size_px=(8, 8), resample=Image.Resampling.BOX)
+    with mock.patch.object(ImageModel, "of") as model:
+        model.return_value.load.return_value = SimpleNamespace(size_px=(8, 8), resample=Image.Resampling.BOX)
+        body.load(None)
     video = write_video(tmp_path / "v.mkv", [(0, flat(0))])
     media, box = Media(path=str(video), box_only=True, box_frame_width=1024), 2.0 * np.array(FACE)
     face, aligned, whole = (
