@@ -57,9 +57,9 @@ def extract_when_ready(ready, data, cache):
 def test_sigkill_at_fifty_moments(cache, dataset):
     reference = snapshot(cache)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["egocache.pipeline.extraction.runner", "egocache.pipeline.extraction.extract", "zarr", __name__]
-    )
+    # Or most kills would land in imports, which take far longer than the work.
+    own = [f"egocache.pipeline.{name}" for name in ("extraction.runner", "extraction.extract", "sources.ingest")]
+    context.set_forkserver_preload([*own, "egocache.api", "distributed", "facenet_pytorch", "pandas", "zarr", __name__])
 
     def run(target, kill_after_s):
         ready = context.Event()
