@@ -7,11 +7,16 @@ from itertools import product
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from egocache.cache_schema.clip import Clip
-from egocache.cache_schema.recipe import Recipe
+from egocache.cache_schema.recipe import IMPORTED, Recipe
 from egocache.cache_schema.sealed import SealedGroup
 from egocache.cache_schema.store import Store, subgroups
+from egocache.cache_schema.timing import GRID_HZ
+from egocache.support.digests import remembered_digest
 from egocache.support.errors import DamagedError
+from egocache.support.registry import CODE
 
 Condition = Literal["ready", "absent", "stale", "failed", "damaged"]
 
@@ -73,3 +78,27 @@ def coverage(store: Store, recipe: Recipe, clips: Iterable[Clip]) -> dict[str, S
             changed = [_FACET_WORDS.get(facet, facet) for facet in before | now if before.get(facet) != now.get(facet)]
             standings[entry["clip"]] = Standing("stale", " and ".join(changed) + " changed")
     return standings
+
+
+def why_outdated(store: Store, recipe: Recipe) -> str | None:
+    """What makes a whole recipe out of date, if it is or builds on a user's stage."""
+    for source in (each for each in recipe.lineage if CODE in each.files and IMPORTED not in each.files):
+        for path in (Path(str(place)) for key, place in source.locations.items() if key != CODE):
+            with suppress(OSError):  # a side file that is out of reach is no change
+                if path.is_file() and remembered_digest(path) not in source.files.values():
+                    return f"{path} has changed"
+        if _has_wrong_rate(store, source):
+            return f"{source.name} holds more steps a second than it states"
+    return None
+
+
+def _has_wrong_rate(store: Store, recipe: Recipe) -> bool:
+    """The first release, whose recipes declare no traits, stored every frame whatever rate a face stage stated."""
+    if recipe.declared or "max_gap_s" not in recipe.settings or recipe.rate_hz == GRID_HZ:
+        return False
+    for path in subgroups(store.recipe_path(recipe)):
+        with suppress(DamagedError):
+            track, time_s = map(SealedGroup(path).read, ("track", "time"))
+            if (gaps_s := np.diff(np.sort(time_s[track == 0]))).size:
+                return bool(np.median(gaps_s) * (recipe.rate_hz or 0) < 0.99)
+    return False

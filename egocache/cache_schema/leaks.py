@@ -18,6 +18,8 @@ _TUNING_SHARE = 0.15
 _DISTINCTIVE_WORDS = 5
 _DISTINCTIVE_DURATIONS = 3
 _DISTINCTIVE_LABELS = 6  # of each kind
+_UNREPEATABLE_DURATIONS = 20  # nobody who follows a script repeats so many, to the millisecond
+_EXCERPT_ROWS, _EXCERPTS_KEPT = 8, 4  # for each clip
 
 
 def tuning_groups(catalog: Catalog) -> set[str]:
@@ -46,10 +48,13 @@ def seen_in(catalog: Catalog, clips: Sequence[Clip], learned_groups: Iterable[st
     """The record to keep with anything that is fitted on these clips."""
     owners = defaultdict(list)
     for clip in clips:
-        for fingerprint in _fingerprints(catalog.utterances[clip.id]):
+        for fingerprint in _fingerprints(catalog.utterances[clip.id], to_keep=True):
             owners[fingerprint].append(clip)
-    # A fingerprint that several groups share comes from a script that all of them follow, and identifies no recording.
-    unique = {fingerprint for fingerprint, own in owners.items() if len({clip.group for clip in own}) == 1}
+    # A fingerprint that several groups share may come from a script that they follow, which identifies no recording.
+    unscripted = {
+        clip.id for clip in clips if _distinct_lengths(catalog.utterances[clip.id]) >= _UNREPEATABLE_DURATIONS
+    }
+    unique = {key for key, own in owners.items() if own[0].id in unscripted or len({c.group for c in own}) == 1}
     with_media = {fingerprint for fingerprint in unique if all(map(_media_digests, owners[fingerprint]))}
     return Seen(
         clips=sorted({clip.id for clip in clips}),
@@ -113,16 +118,29 @@ def _media_digests(clip: Clip) -> list[str]:
     return [file.digest for file in files if file and file.digest]
 
 
-def _fingerprints(utterances: Sequence[Utterance]) -> list[str]:
+def _distinct_lengths(utterances: Sequence[Utterance]) -> int:
+    return len({span.end_ms - span.start_ms for span, _, _ in utterances})
+
+
+def _distinct_words(rows: Iterable[tuple[int, int, str, int]]) -> int:
+    return len({word for _, _, text, _ in rows for word in text.split()})
+
+
+def _fingerprints(utterances: Sequence[Utterance], to_keep: bool = False) -> list[str]:
     """Digests that a copy shares: of times with words, and of everything. Times alone are no evidence.
 
-    Speakers' names are left out, as a copy may have renamed them too.
+    Speakers' names are left out, as a copy may have renamed them too. It may also have lost or gained some rows, so
+    excerpts count as well: a few if they are `to_keep`, and otherwise all.
     """
     rows = sorted((s.start_ms, s.end_ms, text, -1 if label is None else label) for s, text, label in utterances)
     labels = Counter(label for *_, label in rows)
-    has_words = len({word for _, _, text, _ in rows for word in text.split()}) >= _DISTINCTIVE_WORDS
-    is_irregular = len({end_ms - start_ms for start_ms, end_ms, *_ in rows}) >= _DISTINCTIVE_DURATIONS
+    has_words = _distinct_words(rows) >= _DISTINCTIVE_WORDS
+    is_irregular = _distinct_lengths(utterances) >= _DISTINCTIVE_DURATIONS
     fingerprints = [digest_json([row[:3] for row in rows])] if has_words else []
     if has_words or is_irregular or min(labels[0], labels[1]) >= _DISTINCTIVE_LABELS:
         fingerprints.append(digest_json(rows))
+    if not to_keep or _distinct_lengths(utterances) >= _UNREPEATABLE_DURATIONS:
+        for first in range(0, len(rows) - _EXCERPT_ROWS + 1, len(rows) // _EXCERPTS_KEPT if to_keep else 1):
+            if _distinct_words(excerpt := rows[first : first + _EXCERPT_ROWS]) >= _DISTINCTIVE_WORDS:
+                fingerprints.append(digest_json([row[:3] for row in excerpt]))
     return fingerprints

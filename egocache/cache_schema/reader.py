@@ -7,13 +7,14 @@ from functools import cached_property
 from egocache.cache_schema.annotations import Span
 from egocache.cache_schema.catalog import Catalog
 from egocache.cache_schema.clip import Clip
-from egocache.cache_schema.coverage import coverage, entry_path
+from egocache.cache_schema.coverage import coverage, entry_path, why_outdated
 from egocache.cache_schema.entry import Entry
 from egocache.cache_schema.recipe import Recipe
 from egocache.cache_schema.store import Store
 from egocache.cache_schema.views import Features, View
 from egocache.cache_schema.watching import ChangedFile, ingest_command
 from egocache.support.errors import DamagedError, InputError, NotExtractedError
+from egocache.support.registry import CODE
 from egocache.support.settings import as_options, command, parse_assignments
 from egocache.support.terminal import log, some
 
@@ -72,8 +73,20 @@ class Reader:
                     f"{self.store.root} has no '{stage}' features (it has: {', '.join(self.stages) or 'none'}). "
                     f"Run: {self.extract_command([stage])}"
                 )
-            self._recipes[name] = self.store.read_recipe(matches[0])
+            recipe = self.store.read_recipe(matches[0])
+            if not prefix and (advice := self.advice_if_outdated(recipe)):
+                raise NotExtractedError(advice)
+            self._recipes[name] = recipe
         return self._recipes[name]
+
+    def advice_if_outdated(self, recipe: Recipe) -> str:
+        """Why the stage would give other features today, and the command that computes them. Empty if it would not."""
+        if not (reason := why_outdated(self.store, recipe)):
+            return ""
+        own = [each for each in recipe.lineage if CODE in each.files or each is recipe]
+        values = {f"{r.stage}.{key}": v for r in own for key, v in (r.locations | r.settings).items() if key != CODE}
+        extract = self.extract_command((r.locations.get(CODE, r.stage) for r in own), *as_options(values))
+        return f"'{recipe.stage}' is out of date: {reason}. Run: {extract}\nOr name the old features: {recipe.name}"
 
     def _recipe_with(self, stage: str, settings: Mapping[str, object]) -> Recipe:
         """Of the recipes with these settings, the one that differs least from the current one."""

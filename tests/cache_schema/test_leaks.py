@@ -12,6 +12,7 @@ from egocache.support.errors import InputError
 
 TALK = [(0.31, 1.2, "shall we start", 1), (1.5, 1.93, "yes", 0), (2.2, 4.07, "the first item", 1)]
 SILENT = [(start, end, "", label) for start, end, _, label in TALK]
+MEETING = [(3 * turn, 3 * turn + 1 + turn / 100, f"word{turn}", turn % 2) for turn in range(24)]
 REGULAR = [(second, second + 1, "", second % 2) for second in range(3)]
 
 
@@ -51,14 +52,25 @@ def test_a_copy_of_one_view_of_a_meeting_is_refused(group):
 
 
 @pytest.mark.parametrize(
+    ("train", "copy"),
+    [([MEETING, MEETING], relabelled(MEETING)), ([MEETING], MEETING[1:-1]), ([MEETING], MEETING[8:20])],
+    ids=["views with no group", "rows deleted", "a part"],
+)
+def test_a_long_meeting_is_known_by_its_times_and_words(train, copy):
+    with pytest.raises(InputError, match="the same utterances"):
+        check(train, [copy])
+
+
+@pytest.mark.parametrize(
     ("train", "val"),
     [
         ([TALK], [[(start, end, f"other {text}", label) for start, end, text, label in TALK]]),
         ([SILENT], [relabelled(SILENT)]),
         ([REGULAR], [REGULAR]),
         ([TALK, TALK], [TALK]),
+        ([MEETING], [[(start, end, f"other {text}", label) for start, end, text, label in MEETING]]),
     ],
-    ids=["other words", "other labels", "too plain to tell", "a script that every group follows"],
+    ids=["other words", "other labels", "too plain to tell", "a script that every group follows", "a long one"],
 )
 def test_clips_that_only_share_times_pass(train, val):
     check(train, val)

@@ -19,7 +19,7 @@ from tiny_roberta import write_tiny_roberta
 
 import egocache
 from egocache.cache_schema.coverage import entry_path
-from egocache.cache_schema.entry import EntryWriter
+from egocache.cache_schema.entry import EntryWriter, Steps
 from egocache.support.errors import DamagedError, EgocacheError
 
 
@@ -104,10 +104,19 @@ def test_damaged_annotations_are_mended_by_ingesting_again(cache, dataset, patte
     assert snapshot(cache) == before
 
 
+def change_what_is_written(monkeypatch, change):
+    append = EntryWriter.append
+
+    def faulty_append(writer, steps):
+        columns = {**steps.columns, "values": change(np.array(steps.columns["values"]))}
+        return append(writer, Steps(steps.track, steps.time_s, steps.present, columns))
+
+    monkeypatch.setattr(EntryWriter, "append", faulty_append)
+
+
 def test_recomputing_finds_wrong_values_that_have_right_checksums(dataset, monkeypatch):
-    as_stored = EntryWriter._as_stored
     with monkeypatch.context() as faulty:
-        faulty.setattr(EntryWriter, "_as_stored", lambda *arguments: as_stored(*arguments) * 2)
+        change_what_is_written(faulty, lambda rows: rows * 2)
         egocache.extract(dataset.folder, stages=[STAGE_FILES["loudness"]])
     assert egocache.verify().damaged == []
     assert len(egocache.verify(recompute=2).damaged) == 2
@@ -189,13 +198,12 @@ def test_transcribed_text_may_differ_as_it_does_between_devices(tmp_path, monkey
     models = {"transcript.model": TINY_WHISPER["whisper.model"], "roberta.model": write_tiny_roberta(tmp_path / "m")}
     data = write_tables(tmp_path / "data", [{"clip": "c", "media": media}], [row | {"text": "so"} for row in rows])
     egocache.extract(data, stages=["roberta"], settings=models | {"transcript.source": source})
-    as_stored = EntryWriter._as_stored
 
-    def changed(*arguments):
-        rows = as_stored(*arguments)
-        if rows.dtype.hasobject:
+    def changed(rows):
+        if rows.dtype.kind in "OU":
+            rows = rows.astype(object)
             rows[:reworded] = "well"
         return -rows if rows.dtype.kind == "f" else rows
 
-    monkeypatch.setattr(EntryWriter, "_as_stored", changed)
+    change_what_is_written(monkeypatch, changed)
     assert [each.what for each in egocache.verify(recompute=1).damaged][:1] == damaged

@@ -5,17 +5,20 @@ import os
 import shlex
 import shutil
 import time
+from itertools import pairwise
 from pathlib import Path
 
+import msgspec
 import pytest
 from ego4d_files import box, clip, person, talk, track, write_download, write_prepared
-from support import CHEAP, CHEAP_INPUTS, write_tables
+from support import CHEAP, CHEAP_INPUTS, STAGE_FILES, write_tables
 
 import egocache
 from egocache.cache_schema.catalog import Catalog
 from egocache.cache_schema.store import Store
 from egocache.pipeline.sources import tables
-from egocache.support.errors import InputError
+from egocache.support.errors import InputError, NotExtractedError
+from egocache.support.settings import parse_assignments
 
 TALKER = clip("a", persons=[person("1", track([box(0), box(3)]))], talking=[talk("1", 0, 1, "0"), talk("1", 2, 3)])
 
@@ -160,3 +163,38 @@ def test_a_notice_travels_with_the_data(tmp_path):
     shutil.rmtree(folder)
     assert egocache.open().catalog.notices == ["This is synthetic."]
     assert "This is synthetic." in egocache.status().describe()
+
+
+def test_an_edited_side_file_of_a_users_stage_is_refused_until_it_is_extracted(dataset):
+    gain = Path("gain.txt")
+    gain.write_text("1")
+    egocache.extract(dataset.folder, stages=CHEAP[1:], settings={"colour.weights": "gain.txt", "colour.offset": 1})
+    gain.touch()
+    old, utterance = egocache.open().recipe("grey").name, egocache.open().utterances.id[0]
+    before = egocache.open().read("grey", utterance).values[0]
+
+    gain.write_text("2")
+    assert "gain.txt has changed" in egocache.status().describe()
+    assert egocache.open().read(old, utterance).values[0] == before
+    with pytest.raises(NotExtractedError, match=r"gain.txt has changed"):
+        egocache.train_head("social", settings={"gaze": "colour"})
+    with pytest.raises(NotExtractedError, match=r"gain.txt has changed") as refusal:
+        egocache.open().read("grey", utterance)
+
+    words = shlex.split(str(refusal.value).partition("Run: ")[2].splitlines()[0])
+    stages, values = ([b for a, b in pairwise(words) if a == option] for option in ("--stage", "--set"))
+    egocache.extract(stages=stages, settings=parse_assignments(values))
+    gain.unlink()
+    assert egocache.open().read("grey", utterance).values[0] == pytest.approx(2 * before - 1, rel=1e-2)
+
+
+@pytest.mark.parametrize(("frame_stride", "is_wrong"), [(1, True), (6, False)])
+def test_face_features_that_are_denser_than_their_recipe_states_are_refused(dataset, frame_stride, is_wrong):
+    code = Path(STAGE_FILES["colour"]).read_text()
+    Path("slow.py").write_text(code.replace("(FaceStage):", f"(FaceStage):\n    frame_stride = {frame_stride}"))
+    egocache.extract(dataset.folder, stages=["slow.py"])
+    cache = egocache.open()
+    made = cache.recipe("slow")
+    stated = msgspec.structs.replace(made, rate_hz=5, declared=None)
+    cache.store.recipe_path(made).rename(cache.store.recipe_path(stated))
+    assert bool(cache.advice_if_outdated(stated)) == is_wrong

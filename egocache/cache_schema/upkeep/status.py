@@ -34,6 +34,7 @@ class RecipeStatus:
     present_share: float | None  # of the steps; the rest are masked
     problems: list[Problem]
     warnings: list[str]
+    outdated: str  # if readers refuse the whole recipe: why, and what to run
 
     def row(self) -> tuple[str, ...]:
         name, clips = ("* " if self.current else "  ") + self.recipe, self.ready + len(self.problems)
@@ -48,7 +49,7 @@ class RecipeStatus:
         for problem in self.problems:
             clips.setdefault(f"{problem.reason} ({problem.condition})", []).append(problem.clip)
         problems = [f"{self.stage}, clip {some(names)}: {reason}" for reason, names in clips.items()]
-        return problems + [f"{self.stage}, {warning}" for warning in self.warnings]
+        return [*self.outdated.splitlines(), *problems, *(f"{self.stage}, {warning}" for warning in self.warnings)]
 
 
 @dataclass(frozen=True)
@@ -122,4 +123,5 @@ def _recipe_status(cache: Reader, recipe: Recipe, current: Recipe) -> RecipeStat
         present_share=present / steps if steps else None,
         problems=[Problem(clip, s.condition, s.reason) for clip, s in standings.items() if not s.group],
         warnings=[f"clip {clip}: {text}" for clip, group in ready.items() for text in group.attributes["warnings"]],
+        outdated=cache.advice_if_outdated(recipe),
     )

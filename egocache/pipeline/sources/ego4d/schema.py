@@ -81,14 +81,14 @@ class File(Struct, Generic[T]):
     videos: list[T]
 
 
-class Resolution(Struct):
+class DisplaySize(Struct):
     display_resolution_width: int | None = None
     display_resolution_height: int | None = None
 
 
 class VideoRecord(Struct):
     video_uid: str
-    video_metadata: Resolution | None = None
+    video_metadata: DisplaySize | None = None
 
 
 class SegmentInfo(Struct):
