@@ -149,3 +149,12 @@ def test_what_predict_keeps_is_listed_and_removed(tmp_path, monkeypatch):
     assert listed() == ["1.mp4"]
     egocache.gc(predictions=True, delete=True)
     assert listed() == []
+
+
+def test_a_damaged_root_is_rebuilt_with_every_dataset_and_recipe(cache, dataset, other):
+    egocache.extract(other.folder, stages=CHEAP)
+    before, root = snapshot(cache), cache / "zarr.json"
+    root.write_bytes(b"X" + root.read_bytes()[1:])
+    egocache.ingest(dataset.folder)
+    assert spared() == []
+    assert snapshot(cache) == before

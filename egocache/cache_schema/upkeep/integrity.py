@@ -6,12 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from egocache.cache_schema.catalog import Catalog
 from egocache.cache_schema.sealed import METADATA, SealedGroup
-from egocache.cache_schema.store import Failure, Store, subgroups
+from egocache.cache_schema.store import FORMAT, Failure, State, Store, subgroups
 from egocache.support.errors import DamagedError
 from egocache.support.settings import command
-from egocache.support.terminal import progress
+from egocache.support.terminal import log, progress
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,20 @@ def find_damage(store: Store) -> tuple[int, list[Damage]]:
 def mark_damaged(store: Store, entry: Path, clip_id: str, cause: str) -> None:
     with suppress(OSError):  # a read-only cache can still be checked
         store.record_failure(entry.name, Failure(entry.parent.parent.name, clip_id, cause, damaged=True))
+
+
+def create_or_repair(store: Store) -> None:
+    """If the record of what is in force is damaged, take the latest catalog, and each stage's only recipe."""
+    try:
+        store.create()
+    except DamagedError:
+        if not (catalogs := subgroups(store.spare_catalogs) or subgroups(store.catalogs)):
+            raise
+        latest = max(catalogs, key=lambda path: path.stat().st_mtime_ns)
+        current = {r.stage: r.key for r in store.recipes() if len(store.recipe_paths(r.stage)) == 1}
+        with store.lock():
+            store.write_group(store.root, {"egocache": msgspec.to_builtins(State(FORMAT, latest.name, current))})
+        log.warning("%s was damaged, and is rebuilt. Check the current recipes in `status`.", store.root / METADATA)
 
 
 def recover(store: Store) -> tuple[Catalog, set[str] | None]:

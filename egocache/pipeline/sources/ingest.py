@@ -18,7 +18,7 @@ from platformdirs import user_cache_path
 from egocache.cache_schema.catalog import Catalog, read_boxes, refresh
 from egocache.cache_schema.reader import Reader
 from egocache.cache_schema.store import Store
-from egocache.cache_schema.upkeep.integrity import recover
+from egocache.cache_schema.upkeep.integrity import create_or_repair, recover
 from egocache.cache_schema.upkeep.status import describe_dataset
 from egocache.cache_schema.watching import WatchedFiles
 from egocache.pipeline.sources import merging
@@ -138,7 +138,7 @@ def ingest(
         if shared := {clip.id for clip in one.clips} & {clip.id for clip in other.clips}:
             raise InputError(f"Clip '{min(shared)}' is in both {root} and {other_root}. Rename or leave out one.")
     rotated = set() if rotation_deg is None else set(found.videos)
-    store.create()
+    create_or_repair(store)
     with store.workspace() as workspace:
         known, lost_sources = recover(store)
         if lost_sources is not None:
