@@ -125,7 +125,11 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         # Tensor cores do float16 from Volta on, and it keeps three more bits than bfloat16.
         return torch.float16 if torch.cuda.get_device_capability(device) >= (7, 0) else torch.float32
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    try:  # the second is false where ONEDNN_MAX_CPU_ISA forbids these instructions
+        is_native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    except (AttributeError, RuntimeError):  # neither is public, so another torch may lack them
+        is_native = False
+    return torch.bfloat16 if is_native else torch.float32
 
 
 @contextmanager

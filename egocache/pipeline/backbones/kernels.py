@@ -161,6 +161,8 @@ def _largest_weight(dtype: torch.dtype) -> int:
 
     It is 127 with VNNI. Without VNNI, the sum of two products saturates at 16 bits, so it is 64.
     """
+    if dtype == torch.bfloat16 and not (_has_fast_onednn() and _largest_weight(torch.float32) == 127):
+        return 0  # oneDNN would use its reference kernel, which passes this trial and is hundreds of times slower
     # After mixing, every weight and every input is as large as it can be.
     spikes = (torch.arange(64) % _GROUP == 0).to(dtype)
     linear = linear_with(spikes.clamp(min=1e-3).repeat(64, 1), torch.ones(64, dtype=dtype)).requires_grad_(False)

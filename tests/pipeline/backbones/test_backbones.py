@@ -87,7 +87,9 @@ def test_thinning_leaves_whisper_smalls_attention_sinks_in_the_padding(tmp_path)
     """In this turn, several steps of speech become sinks if a thinned step attends to itself in full."""
     data = one_clip(tmp_path / "data", SHARED / "speech/EN2001a.flac", 11.09, 15.53)
     for stride in 1, 5:
-        egocache.extract(data, stages=["whisper"], settings={"whisper.padding_stride": stride}, cache=f"{stride}")
+        egocache.extract(
+            data, stages=["whisper"], settings={"whisper.padding_stride": stride}, exact=True, cache=f"{stride}"
+        )
     found = cosines(only_features("1", "whisper").values, only_features("5", "whisper").values)
     assert found.mean() > 0.998
     assert found.min() > 0.85
@@ -115,7 +117,7 @@ def test_whisper_is_exact_at_the_edges_of_its_window(tmp_path, seconds):
 
 @needs_shared
 def test_clip_matches_open_clip_on_real_lips(tmp_path, dtype):
-    egocache.extract(one_clip(tmp_path / "data", GRID, 1, 1.25, GRID_BOX), stages=["clip"])
+    egocache.extract(one_clip(tmp_path / "data", GRID, 1, 1.25, GRID_BOX), stages=["clip"], exact=True)
     cached, landmarks = only_features("cache", "clip"), only_features("cache", "landmarks")
     assert landmarks.present.all()
     assert not cached.extras["from_box"].any()

@@ -46,7 +46,7 @@ print(choice("auto"), choice("int8", allows_int8=False))
 
 
 @pytest.mark.parametrize(
-    ("torch_has", "asked_for"), [("the usual", ["int8", "int8"]), ("other operators", ["float32", "bfloat16"])]
+    ("torch_has", "asked_for"), [("the usual", ["int8", "bfloat16"]), ("other operators", ["float32", "bfloat16"])]
 )
 def test_without_vnni_int8_must_be_asked_for_and_a_torch_with_other_operators_does_without(torch_has, asked_for):
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
