@@ -227,7 +227,7 @@ def test_list_shows_everything_without_the_network(monkeypatch):
     assert "lips=clip" in listing.describe()
     detail = " ".join(list_plugins("egoadapt").describe().split())
     assert "psa_probability=0.5 How often an utterance is heard with noise" in detail
-    assert "(coarse). One of: none, fine, coarse" in detail
+    assert "by frame or utterance. One of: none, fine, coarse" in detail
     with pytest.raises(InputError, match="Did you mean 'talknet'"):
         list_plugins("talkent")
 
